@@ -1,0 +1,97 @@
+# Each back end (a CPU tier, CUDA, the CUDA emulator) is one shared library: the bindings in
+# csrc/ops linked with that back end's kernels. A process loads a single CPU tier, so the linker
+# never gets to merge an AVX-512 copy of an inline function into code for older processors.
+cmake_minimum_required(VERSION 3.25)
+project(compresslib LANGUAGES CXX)
+
+set(COMPRESSLIB_CUDA AUTO CACHE STRING "Build the CUDA library: AUTO, ON or OFF")
+option(COMPRESSLIB_STRICT "Fail on compiler warnings and register spills" OFF)
+set(LIBRARY_DIR ${PROJECT_SOURCE_DIR}/compresslib/_lib CACHE PATH "Where the libraries go")
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+# torch is imported first, so its libraries are already in the process.
+set(CMAKE_SKIP_RPATH ON)
+
+find_package(Python REQUIRED COMPONENTS Interpreter)
+execute_process(
+  COMMAND ${Python_EXECUTABLE} -W ignore -c "import torch; print(torch.__path__[0], end='')"
+  OUTPUT_VARIABLE TORCH_DIR COMMAND_ERROR_IS_FATAL ANY)
+
+add_library(common INTERFACE)
+target_include_directories(common INTERFACE csrc)
+target_compile_options(common INTERFACE
+  $<$<COMPILE_LANGUAGE:CXX>:-Wall -Wno-unknown-pragmas $<$<BOOL:${COMPRESSLIB_STRICT}>:-Werror>>)
+
+add_library(torch INTERFACE)
+target_include_directories(torch SYSTEM INTERFACE ${TORCH_DIR}/include)
+target_compile_definitions(torch INTERFACE TORCH_TARGET_VERSION=0x020b000000000000)
+target_link_directories(torch INTERFACE ${TORCH_DIR}/lib)
+target_link_libraries(torch INTERFACE common torch_cpu)
+
+# A kernel family is bound wherever it has kernels: csrc/cpu/kl.cpp brings in csrc/ops/kl.cpp.
+function(add_bindings name)
+  add_library(${name} OBJECT ${PROJECT_SOURCE_DIR}/csrc/ops/backend.cpp)
+  foreach(kernel ${ARGN})
+    cmake_path(GET kernel STEM family)
+    if(EXISTS ${PROJECT_SOURCE_DIR}/csrc/ops/${family}.cpp)
+      target_sources(${name} PRIVATE ${PROJECT_SOURCE_DIR}/csrc/ops/${family}.cpp)
+    endif()
+  endforeach()
+  target_link_libraries(${name} PUBLIC torch)
+endfunction()
+
+function(add_backend name bindings)
+  add_library(${name} MODULE ${ARGN})
+  target_link_libraries(${name} PRIVATE ${bindings})
+  set_target_properties(${name} PROPERTIES PREFIX "" LIBRARY_OUTPUT_DIRECTORY ${LIBRARY_DIR})
+endfunction()
+
+file(GLOB CPU_KERNELS CONFIGURE_DEPENDS csrc/cpu/*.cpp)
+file(GLOB CUDA_KERNELS CONFIGURE_DEPENDS csrc/cuda/*.cu)
+
+add_bindings(cpu_bindings ${CPU_KERNELS})
+add_backend(baseline cpu_bindings ${CPU_KERNELS})
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  add_backend(avx2 cpu_bindings ${CPU_KERNELS})
+  target_compile_options(avx2 PRIVATE -mavx2 -mfma -mf16c)
+  add_backend(avx512 cpu_bindings ${CPU_KERNELS})
+  target_compile_options(avx512 PRIVATE -mfma -mf16c -mavx512f -mavx512vl -mavx512bw -mavx512dq)
+endif()
+
+include(CheckLanguage)
+check_language(CUDA)
+set(BUILD_CUDA ${COMPRESSLIB_CUDA})
+if(COMPRESSLIB_CUDA STREQUAL AUTO
+    AND NOT (CMAKE_CUDA_COMPILER AND EXISTS ${TORCH_DIR}/lib/libtorch_cuda.so))
+  set(BUILD_CUDA OFF)
+endif()
+message(STATUS "compresslib: CUDA library ${BUILD_CUDA}")
+
+if(BUILD_CUDA)
+  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES AND NOT DEFINED ENV{CUDAARCHS})
+    set(CMAKE_CUDA_ARCHITECTURES 75-real 80-real 90-real 100-real 120)
+  endif()
+  set(CMAKE_CUDA_STANDARD 20)
+  set(CMAKE_CUDA_VISIBILITY_PRESET hidden)
+  set(CMAKE_CUDA_RUNTIME_LIBRARY Static)
+  enable_language(CUDA)
+  add_bindings(cuda_bindings ${CUDA_KERNELS})
+  target_compile_definitions(cuda_bindings PRIVATE COMPRESSLIB_CUDA USE_CUDA)
+  add_backend(cuda cuda_bindings ${CUDA_KERNELS})
+  target_link_libraries(cuda PRIVATE torch_cuda)
+  target_compile_options(cuda PRIVATE --threads=0 --expt-relaxed-constexpr
+    $<$<BOOL:${COMPRESSLIB_STRICT}>:-Werror=all-warnings -Xptxas=--warn-on-spills>)
+  set_target_properties(cuda PROPERTIES LINKER_LANGUAGE CUDA)
+
+  # The sdist has no tests.
+  if(EXISTS ${PROJECT_SOURCE_DIR}/tests/emulator)
+    add_subdirectory(tests/emulator EXCLUDE_FROM_ALL)
+  endif()
+else()
+  file(REMOVE ${LIBRARY_DIR}/cuda.so)
+endif()

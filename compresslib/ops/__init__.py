@@ -1,0 +1,3 @@
+"""Kernels, as functions of tensors."""
+
+from . import _registry  # noqa: F401

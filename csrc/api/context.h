@@ -1,0 +1,31 @@
+// What a kernel may ask of its caller. Headers in api/ declare each family's kernels over raw
+// pointers; cpu/ and cuda/ both implement them, and ops/ binds either to torch.
+#pragma once
+
+#include <cstdint>
+
+namespace compresslib {
+
+enum class Dtype { float32, float16, bfloat16 };
+
+class Context {
+ public:
+  int device = 0;
+  void* stream = nullptr;
+
+  // Uninitialised memory on the call's device, aligned to 64 bytes and freed with the context.
+  // Not for use inside parallel_for.
+  template <class T>
+  T* scratch(int64_t count) {
+    return static_cast<T*>(allocate(count * static_cast<int64_t>(sizeof(T))));
+  }
+
+ protected:
+  ~Context() = default;
+  virtual void* allocate(int64_t bytes) = 0;
+};
+
+constexpr int64_t ceil_div(int64_t value, int64_t step) { return (value + step - 1) / step; }
+constexpr int64_t round_up(int64_t value, int64_t step) { return ceil_div(value, step) * step; }
+
+}  // namespace compresslib

@@ -1,0 +1,51 @@
+// The widest vectors of the tier that this file is compiled for. They are the compiler's own
+// vector types, so arithmetic, comparison and `mask ? a : b` work as written on every tier.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#ifdef __SSE2__
+#include <immintrin.h>
+#endif
+
+namespace compresslib::simd {
+
+#if defined(__AVX512F__)
+constexpr int kLanes = 16;
+#elif defined(__AVX2__)
+constexpr int kLanes = 8;
+#else
+constexpr int kLanes = 4;
+#endif
+
+using Floats = float __attribute__((vector_size(4 * kLanes)));
+using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
+
+inline Floats splat(float value) { return value - Floats{}; }
+inline Ints splat(int32_t value) { return value - Ints{}; }
+
+inline Floats load(const float* source) {
+  Floats values;
+  std::memcpy(&values, source, sizeof(values));
+  return values;
+}
+
+inline void store(float* target, Floats values) { std::memcpy(target, &values, sizeof(values)); }
+
+// Both give `b` where either is NaN. The compiler would not pick the single instruction itself.
+#if defined(__AVX512F__)
+inline Floats min(Floats a, Floats b) { return _mm512_maskz_min_ps(0xffff, a, b); }
+inline Floats max(Floats a, Floats b) { return _mm512_maskz_max_ps(0xffff, a, b); }
+#elif defined(__AVX2__)
+inline Floats min(Floats a, Floats b) { return _mm256_min_ps(a, b); }
+inline Floats max(Floats a, Floats b) { return _mm256_max_ps(a, b); }
+#elif defined(__SSE2__)
+inline Floats min(Floats a, Floats b) { return _mm_min_ps(a, b); }
+inline Floats max(Floats a, Floats b) { return _mm_max_ps(a, b); }
+#else
+inline Floats min(Floats a, Floats b) { return a < b ? a : b; }
+inline Floats max(Floats a, Floats b) { return a > b ? a : b; }
+#endif
+
+}  // namespace compresslib::simd

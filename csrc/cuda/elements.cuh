@@ -1,0 +1,30 @@
+// The three floating types, and reductions across a warp.
+#pragma once
+
+#include "cuda/runtime.cuh"
+
+namespace compresslib {
+
+// Calls body with a value of the C++ type that dtype names.
+template <class Body>
+void with_element(Dtype dtype, const Body& body) {
+  if (dtype == Dtype::float16) return body(__half{});
+  if (dtype == Dtype::bfloat16) return body(__nv_bfloat16{});
+  body(float{});
+}
+
+template <class T, class Combine>
+__device__ T warp_reduce(T value, Combine combine) {
+#pragma unroll
+  for (int distance = kWarp / 2; distance > 0; distance /= 2) {
+    value = combine(value, __shfl_xor_sync(kAllLanes, value, distance));
+  }
+  return value;
+}
+
+template <class T>
+__device__ T warp_sum(T value) {
+  return warp_reduce(value, [](T a, T b) { return a + b; });
+}
+
+}  // namespace compresslib

@@ -1,0 +1,27 @@
+// The shape of a launch, and the limits of the card that it must fit.
+#pragma once
+
+#include <vector_types.h>
+
+#include "api/context.h"
+
+namespace compresslib {
+
+constexpr int kWarp = 32;
+constexpr unsigned kAllLanes = 0xffffffffu;
+
+struct Card {
+  int architecture;  // 90 for sm_90
+  int multiprocessors;
+  int shared_bytes;  // the most that one block may have
+};
+
+struct Geometry {
+  dim3 grid;
+  int threads;
+  int64_t shared_bytes = 0;
+
+  bool empty() const { return grid.x == 0 || grid.y == 0 || grid.z == 0; }
+};
+
+}  // namespace compresslib

@@ -1,0 +1,95 @@
+// Every line of inline PTX. tests/emulator has a host twin of each function.
+#pragma once
+
+#include "cuda/runtime.cuh"
+
+namespace compresslib::ptx {
+
+__device__ inline uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+// 2^x in one instruction; results below the normal range are zero.
+__device__ inline float exp2(float x) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(x));
+  return result;
+}
+
+// Picks four of the eight bytes of (high, low). A selector nibble with its top bit set gives that
+// byte's sign in all eight bits, which __byte_perm cannot.
+__device__ inline uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector) {
+  uint32_t result;
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(result) : "r"(low), "r"(high), "r"(selector));
+  return result;
+}
+
+// Starts a 16-byte copy from global to shared memory; writes zeros unless `valid`.
+__device__ inline void copy_async(void* shared, const void* global, bool valid = true) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(shared)),
+               "l"(global), "r"(valid ? 16 : 0)
+               : "memory");
+#else
+  *static_cast<uint4*>(shared) = valid ? *static_cast<const uint4*>(global) : uint4{};
+#endif
+}
+
+__device__ inline void commit_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.commit_group;" ::: "memory");
+#endif
+}
+
+// Waits until at most `Pending` of this thread's committed groups are in flight.
+template <int Pending>
+__device__ inline void wait_copies() {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
+#endif
+}
+
+// Four 8 x 8 matrices of 16-bit values; lane l gives the address of row l % 8 of matrix l / 8.
+template <bool Transposed = false>
+__device__ inline void load_matrices(uint32_t (&fragment)[4], const void* row) {
+  if constexpr (Transposed) {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(fragment[0]), "=r"(fragment[1]), "=r"(fragment[2]), "=r"(fragment[3])
+                 : "r"(shared_address(row))
+                 : "memory");
+  } else {
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(fragment[0]), "=r"(fragment[1]), "=r"(fragment[2]), "=r"(fragment[3])
+                 : "r"(shared_address(row))
+                 : "memory");
+  }
+}
+
+#if __CUDA_ARCH__ >= 800
+#define COMPRESSLIB_MMA(instruction, accumulator)                                    \
+  asm(instruction " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : accumulator(c[0]), accumulator(c[1]), accumulator(c[2]), accumulator(c[3])   \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b[0]), "r"(b[1]))
+#else
+#define COMPRESSLIB_MMA(instruction, accumulator) __trap()
+#endif
+
+// c += a b for a 16 x 16 by 16 x 8 product of __half or __nv_bfloat16. From sm_80.
+template <class Element>
+__device__ inline void mma(float (&c)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]) {
+  if constexpr (std::is_same_v<Element, __half>) {
+    COMPRESSLIB_MMA("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32", "+f");
+  } else {
+    COMPRESSLIB_MMA("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32", "+f");
+  }
+}
+
+// c += popcount(a & b) for a 16 x 256 by 256 x 8 product of bits. From sm_80.
+__device__ inline void mma_and_popcount(int (&c)[4], const uint32_t (&a)[4],
+                                        const uint32_t (&b)[2]) {
+  COMPRESSLIB_MMA("mma.sync.aligned.m16n8k256.row.col.s32.b1.b1.s32.and.popc", "+r");
+}
+
+#undef COMPRESSLIB_MMA
+
+}  // namespace compresslib::ptx

@@ -1,0 +1,79 @@
+#include "ops/backend.h"
+
+#include <algorithm>
+#include <string>
+
+#include "cpu/parallel.h"
+
+namespace compresslib {
+namespace {
+
+template <class Sizes>
+std::string describe(const Sizes& sizes) {
+  std::string text;
+  for (int64_t size : sizes) text += (text.empty() ? "" : ", ") + std::to_string(size);
+  return "(" + text + ")";
+}
+
+int32_t device_type(const Tensor& tensor) {
+  int32_t type;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(tensor.get(), &type));
+  return type;
+}
+
+}  // namespace
+
+Call::Call(const Tensor& anchor) : device_type_(device_type(anchor)) {
+  device = anchor.get_device_index();
+#ifdef COMPRESSLIB_CUDA
+  guard_.emplace(device);
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(device, &stream));
+#endif
+}
+
+void Call::check(const Tensor& tensor, const char* name, ScalarType type, Shape shape) const {
+  STD_TORCH_CHECK(device_type(tensor) == device_type_ && tensor.get_device_index() == device, name,
+                  " is on another device than the other arguments");
+  STD_TORCH_CHECK(tensor.scalar_type() == type, name, " must be ", toString(type), ", not ",
+                  toString(tensor.scalar_type()));
+  const auto sizes = tensor.sizes();
+  STD_TORCH_CHECK(std::equal(sizes.begin(), sizes.end(), shape.begin(), shape.end()), name,
+                  " must have shape ", describe(shape), ", not ", describe(sizes));
+  STD_TORCH_CHECK(tensor.is_contiguous(), name, " must be contiguous");
+}
+
+Tensor Call::empty(Shape shape, ScalarType type) const {
+  // Straight to the allocator: the boxed new_empty takes as long as a small kernel.
+  std::vector<int64_t> strides(shape.size(), 1);
+  for (size_t axis = shape.size(); axis-- > 1;) {
+    strides[axis - 1] = strides[axis] * std::max<int64_t>(shape.begin()[axis], 1);
+  }
+  const auto type_code = torch::stable::detail::to<int32_t>(torch::stable::detail::from(type));
+  AtenTensorHandle handle;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(shape.size(), shape.begin(), strides.data(),
+                                                  type_code, device_type_, device, &handle));
+  return Tensor(handle);
+}
+
+void* Call::allocate(int64_t bytes) {
+  return scratch_.emplace_back(empty({bytes}, ScalarType::Byte)).data_ptr();
+}
+
+Dtype floating_dtype(const Tensor& tensor, const char* name) {
+  const ScalarType type = tensor.scalar_type();
+  if (type == ScalarType::Half) return Dtype::float16;
+  if (type == ScalarType::BFloat16) return Dtype::bfloat16;
+  STD_TORCH_CHECK(type == ScalarType::Float, name, " must be float32, float16 or bfloat16, not ",
+                  toString(type));
+  return Dtype::float32;
+}
+
+int thread_count() { return torch::stable::get_num_threads(); }
+
+void run_parallel(int64_t count, int64_t grain, void (*body)(int64_t, int64_t, const void*),
+                  const void* state) {
+  torch::stable::parallel_for(0, count, grain,
+                              [&](int64_t begin, int64_t end) { body(begin, end, state); });
+}
+
+}  // namespace compresslib

@@ -1,0 +1,60 @@
+// What every binding needs from torch. Python checks what users pass and lays it out; the checks
+// here keep a direct call through torch.ops from reaching memory that it does not own.
+#pragma once
+
+#include <torch/csrc/stable/accelerator.h>
+#include <torch/csrc/stable/library.h>
+#include <torch/csrc/stable/ops.h>
+#include <torch/csrc/stable/tensor.h>
+
+#include <initializer_list>
+#include <optional>
+#include <vector>
+
+#include "api/context.h"
+
+#ifdef COMPRESSLIB_CUDA
+#define COMPRESSLIB_KERNELS(library) STABLE_TORCH_LIBRARY_IMPL(compresslib, CUDA, library)
+#else
+#define COMPRESSLIB_KERNELS(library) STABLE_TORCH_LIBRARY_IMPL(compresslib, CPU, library)
+#endif
+
+namespace compresslib {
+
+using torch::headeronly::ScalarType;
+using torch::stable::Tensor;
+using Shape = std::initializer_list<int64_t>;
+
+// One call of an op, on the device of `anchor` and that device's current stream.
+class Call final : public Context {
+ public:
+  explicit Call(const Tensor& anchor);
+
+  // The data of a contiguous tensor of this device, type and shape; throws for any other.
+  template <class T = void>
+  T* data(const Tensor& tensor, const char* name, ScalarType type, Shape shape) const {
+    check(tensor, name, type, shape);
+    return static_cast<T*>(tensor.data_ptr());
+  }
+
+  template <class T = void>
+  T* data(const std::optional<Tensor>& tensor, const char* name, ScalarType type,
+          Shape shape) const {
+    return tensor ? data<T>(*tensor, name, type, shape) : nullptr;
+  }
+
+  Tensor empty(Shape shape, ScalarType type) const;
+
+ private:
+  void check(const Tensor& tensor, const char* name, ScalarType type, Shape shape) const;
+  void* allocate(int64_t bytes) override;
+
+  int32_t device_type_;
+  std::optional<torch::stable::accelerator::DeviceGuard> guard_;
+  std::vector<Tensor> scratch_;
+};
+
+// Throws unless the tensor is float32, float16 or bfloat16.
+Dtype floating_dtype(const Tensor& tensor, const char* name);
+
+}  // namespace compresslib

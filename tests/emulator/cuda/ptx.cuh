@@ -1,0 +1,80 @@
+// The host twin of csrc/cuda/ptx.cuh.
+#pragma once
+
+#include <array>
+#include <cstdlib>
+
+#include "cuda/runtime.cuh"
+
+namespace compresslib::ptx {
+
+inline float exp2(float x) { return x < -126 ? 0 : exp2f(x); }
+
+inline uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector) {
+  uint32_t result = 0;
+  for (int place = 0; place < 4; ++place, selector >>= 4) {
+    const uint8_t byte = (uint64_t{high} << 32 | low) >> 8 * (selector & 7);
+    result |= uint32_t(selector & 8 ? (byte >> 7) * 0xff : byte) << 8 * place;
+  }
+  return result;
+}
+
+inline void copy_async(void* shared, const void* global, bool valid = true) {
+  // Typed accesses, so that the sanitizers check alignment and bounds at both ends.
+  const uint4 value = valid ? *static_cast<const uint4*>(global) : uint4{};
+  *static_cast<uint4*>(shared) = value;
+  emulator::start_copy(shared, &value, sizeof(value));
+}
+
+inline void commit_copies() { emulator::commit_copies(); }
+
+template <int Pending>
+void wait_copies() {
+  emulator::wait_copies(Pending);
+}
+
+template <bool Transposed = false>
+void load_matrices(uint32_t (&fragment)[4], const void* row) {
+  const auto rows =
+      emulator::gather(std::bit_cast<std::array<uint16_t, 8>>(*static_cast<const uint4*>(row)));
+  const int group = emulator::lane() / 4, pair = emulator::lane() % 4 * 2;
+  for (int matrix = 0; matrix < 4; ++matrix) {
+    const auto element = [&](int column) -> uint32_t {
+      return Transposed ? rows(8 * matrix + column)[group] : rows(8 * matrix + group)[column];
+    };
+    fragment[matrix] = element(pair) | element(pair + 1) << 16;
+  }
+}
+
+// Both m16n8 products lay their 32-bit words out alike: lane 4 g + t holds words t and t + 4 of
+// rows g and g + 8 of a and of column g of b, and columns 2 t and 2 t + 1 of those rows of c.
+template <class Sum, class WordProduct>
+void multiply_words(Sum (&c)[4], const uint32_t (&a)[4], const uint32_t (&b)[2],
+                    WordProduct product) {
+  if (emulator::card().architecture < 80) std::abort();
+  const auto words = emulator::gather(std::array{a[0], a[1], a[2], a[3], b[0], b[1]});
+  const int group = emulator::lane() / 4, pair = emulator::lane() % 4 * 2;
+  for (int output = 0; output < 4; ++output) {
+    for (int word = 0; word < 8; ++word) {
+      c[output] += product(words(4 * group + word % 4)[output / 2 + word / 4 * 2],
+                           words(4 * (pair + output % 2) + word % 4)[4 + word / 4]);
+    }
+  }
+}
+
+template <class Element>
+void mma(float (&c)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]) {
+  const auto value = [](uint16_t bits) {
+    if constexpr (std::is_same_v<Element, __half>) return float(__ushort_as_half(bits));
+    return __uint_as_float(uint32_t{bits} << 16);
+  };
+  multiply_words(c, a, b, [&](uint32_t x, uint32_t y) {
+    return value(x) * value(y) + value(x >> 16) * value(y >> 16);
+  });
+}
+
+inline void mma_and_popcount(int (&c)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]) {
+  multiply_words(c, a, b, [](uint32_t x, uint32_t y) { return std::popcount(x & y); });
+}
+
+}  // namespace compresslib::ptx
