@@ -1,3 +1,14 @@
 """Kernels, as functions of tensors."""
 
-from . import _registry  # noqa: F401
+from .assign import assign, assign_with_feedback, cluster_sums
+from .codebook import codebook_decode, codebook_linear, pack_codes, unpack_codes
+
+__all__ = [
+    "assign",
+    "assign_with_feedback",
+    "cluster_sums",
+    "codebook_decode",
+    "codebook_linear",
+    "pack_codes",
+    "unpack_codes",
+]

@@ -48,4 +48,29 @@ inline Floats min(Floats a, Floats b) { return a < b ? a : b; }
 inline Floats max(Floats a, Floats b) { return a > b ? a : b; }
 #endif
 
+// a * b + c, rounded the same way wherever it is called.
+inline Floats fma(Floats a, Floats b, Floats c) {
+#if defined(__AVX512F__)
+  return _mm512_fmadd_ps(a, b, c);
+#elif defined(__AVX2__)
+  return _mm256_fmadd_ps(a, b, c);
+#else
+  return a * b + c;
+#endif
+}
+
+// One bit for each lane in which a equals b.
+inline uint32_t equal_lanes(Floats a, Floats b) {
+#if defined(__AVX512F__)
+  return _mm512_cmp_ps_mask(a, b, _CMP_EQ_OQ);
+#elif defined(__AVX2__)
+  return _mm256_movemask_ps(Floats(a == b));
+#elif defined(__SSE2__)
+  return _mm_movemask_ps(Floats(a == b));
+#else
+  const Ints bits = (a == b) & Ints{1, 2, 4, 8};
+  return bits[0] | bits[1] | bits[2] | bits[3];
+#endif
+}
+
 }  // namespace compresslib::simd
