@@ -13,18 +13,19 @@ void with_element(Dtype dtype, const Body& body) {
   body(float{});
 }
 
+// Within each run of `lanes` lanes, a power of two. The whole warp must call it.
 template <class T, class Combine>
-__device__ T warp_reduce(T value, Combine combine) {
+__device__ T warp_reduce(T value, Combine combine, int lanes = kWarp) {
 #pragma unroll
   for (int distance = kWarp / 2; distance > 0; distance /= 2) {
-    value = combine(value, __shfl_xor_sync(kAllLanes, value, distance));
+    if (distance < lanes) value = combine(value, __shfl_xor_sync(kAllLanes, value, distance));
   }
   return value;
 }
 
 template <class T>
-__device__ T warp_sum(T value) {
-  return warp_reduce(value, [](T a, T b) { return a + b; });
+__device__ T warp_sum(T value, int lanes = kWarp) {
+  return warp_reduce(value, [](T a, T b) { return a + b; }, lanes);
 }
 
 }  // namespace compresslib
