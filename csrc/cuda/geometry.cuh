@@ -20,6 +20,9 @@ struct Geometry {
   dim3 grid;
   int threads;
   int64_t shared_bytes = 0;
+  // From sm_90, the kernel may start while the one before it in the stream still runs, which hides
+  // the launch latency. It must call ptx::await_earlier_kernels() before it shares their memory.
+  bool starts_early = false;
 
   bool empty() const { return grid.x == 0 || grid.y == 0 || grid.z == 0; }
 };

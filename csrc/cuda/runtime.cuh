@@ -41,6 +41,14 @@ inline const Card& card(const Context& context) {
   return cards[context.device];
 }
 
+// Code compiled for an older architecture has no way to wait, even on a newer card.
+constexpr bool can_start_early(const Card& card) {
+  for (int compiled : {__CUDA_ARCH_LIST__}) {
+    if (compiled >= 900 && compiled <= 10 * card.architecture) return true;
+  }
+  return false;
+}
+
 // Does nothing on an empty grid.
 template <class... Parameters>
 void launch(Context& context, void (*kernel)(Parameters...), const Geometry& geometry,
@@ -51,9 +59,17 @@ void launch(Context& context, void (*kernel)(Parameters...), const Geometry& geo
     check_cuda(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
                                     card(context).shared_bytes));
   }
-  kernel<<<geometry.grid, geometry.threads, geometry.shared_bytes,
-           static_cast<cudaStream_t>(context.stream)>>>(arguments...);
-  check_cuda(cudaGetLastError());
+  cudaLaunchAttribute early{};
+  early.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  early.val.programmaticStreamSerializationAllowed = 1;
+  cudaLaunchConfig_t config{};
+  config.gridDim = geometry.grid;
+  config.blockDim = dim3(geometry.threads);
+  config.dynamicSmemBytes = geometry.shared_bytes;
+  config.stream = static_cast<cudaStream_t>(context.stream);
+  config.attrs = &early;
+  config.numAttrs = geometry.starts_early && can_start_early(card(context));
+  check_cuda(cudaLaunchKernelEx(&config, kernel, arguments...));
 }
 
 inline void fill_bytes(Context& context, void* data, int value, int64_t bytes) {
