@@ -7,7 +7,6 @@
 #include <torch/csrc/stable/ops.h>
 #include <torch/csrc/stable/tensor.h>
 
-#include <initializer_list>
 #include <optional>
 #include <vector>
 
@@ -23,7 +22,7 @@ namespace compresslib {
 
 using torch::headeronly::ScalarType;
 using torch::stable::Tensor;
-using Shape = std::initializer_list<int64_t>;
+using Shape = torch::headeronly::IntHeaderOnlyArrayRef;
 
 // One call of an op, on the device of `anchor` and that device's current stream.
 class Call final : public Context {
