@@ -1,0 +1,5 @@
+"""The `compresslib` command."""
+
+from .app import main
+
+__all__ = ["main"]

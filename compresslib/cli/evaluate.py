@@ -1,0 +1,91 @@
+"""The evaluate command."""
+
+import copy
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+import typer
+from torch import nn
+
+from ..nn.notes import Note
+from ..pipeline.compare import Comparison, compare
+from ..storage import container
+from ..storage.files import load
+from .display import progress_bar, say, show
+from .images import Preprocessing, image_batches
+from .labels import Classes, labelled_images
+from .models import from_config, is_published, open_model, open_published
+from .options import AsJson, Device, MaxDrop, Weights, device_named
+
+
+class Evaluation:
+    """Images with their labels, checked against a model before any long work."""
+
+    def __init__(
+        self, data: Path, model: nn.Module, facts: dict[str, Any], needs_labels: bool
+    ) -> None:
+        self._preprocessing = Preprocessing(**facts["preprocessing"])
+        classes = Classes(self._preprocessing.check_fits(model), facts.get("labels"))
+        self.paths, self._labels = labelled_images(data, classes)
+        if needs_labels and self._labels is None:
+            raise ValueError(f"top-1 needs labels, and {data} has no class folders")
+
+    def run(self, dense: nn.Module | None, small: nn.Module) -> Comparison:
+        def batches() -> Iterator[Any]:
+            done = 0
+            for images in image_batches(self.paths, self._preprocessing, small):
+                start, done = done, done + len(images)
+                yield (images, torch.tensor(self._labels[start:done])) if self._labels else images
+                update("Evaluating", done / len(self.paths))
+
+        with progress_bar() as update:
+            return compare(dense, small, batches())
+
+
+def check_drop(comparison: Comparison, max_drop: float | None) -> None:
+    if max_drop is not None:
+        assert comparison.dense_top1 is not None and comparison.small_top1 is not None
+        drop = round(100 * (comparison.dense_top1 - comparison.small_top1), 9)
+        if drop > max_drop:
+            say(f"Top-1 fell by {drop:.2f} points, more than --max-drop {max_drop:g}")
+            raise typer.Exit(1)
+
+
+def evaluate(
+    file: Annotated[Path, typer.Argument(help="A compressed model.")],
+    data: Annotated[Path, typer.Option(help="Class folders of images, or a file,label CSV.")],
+    model: Annotated[
+        str | None, typer.Option(help="The dense model, unless the file names it.")
+    ] = None,
+    weights: Weights = None,
+    max_drop: MaxDrop = None,
+    device: Device = None,
+    as_json: AsJson = False,
+) -> None:
+    """Measure a compressed model's accuracy, and its distance from the dense one."""
+    facts = dict(container.read(file)[0].notes.get("", Note()).model)
+    if not data.exists():
+        raise FileNotFoundError(f"there is no file or folder {data}")
+    place, source = device_named(device), None
+    if model:
+        source = open_model(model, weights)
+    elif weights:
+        raise ValueError("--weights needs --model")
+    elif is_published(facts.get("origin", "")):
+        source = open_published(facts["origin"])
+    elif max_drop is not None or "architecture" not in facts:
+        raise ValueError(
+            f"{file} does not name its dense model; pass --model, and --weights if it needs them"
+        )
+    else:
+        say("The file does not name its dense weights; pass --model to compare with them.")
+
+    small = load(file, copy.deepcopy(source.model) if source else None).to(place).eval()
+    if "preprocessing" not in facts:  # written from Python
+        facts |= (source or from_config(small)).described()
+    evaluation = Evaluation(data, small, facts, max_drop is not None or source is None)
+    comparison = evaluation.run(source.model.to(place) if source else None, small)
+    show(comparison, as_json)
+    check_drop(comparison, max_drop)

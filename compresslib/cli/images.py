@@ -1,0 +1,124 @@
+"""Finding, decoding and preprocessing images."""
+
+import os
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from ..pipeline.batches import main_outputs
+from ..storage.architectures import require
+
+SUFFIXES = {
+    ".jpg",
+    ".jpeg",
+    ".jfif",
+    ".png",
+    ".bmp",
+    ".gif",
+    ".webp",
+    ".avif",
+    ".tif",
+    ".tiff",
+    ".ppm",
+    ".pgm",
+}
+_BATCH = 25
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """In timm's terms. The defaults are the usual ones for ImageNet."""
+
+    input_size: Sequence[int] = (3, 224, 224)
+    interpolation: str = "bilinear"
+    mean: Sequence[float] = (0.485, 0.456, 0.406)
+    std: Sequence[float] = (0.229, 0.224, 0.225)
+    crop_pct: float = 0.875
+    crop_mode: str = "center"
+
+    @cached_property
+    def _transform(self) -> Any:
+        return require("timm.data").create_transform(
+            input_size=tuple(self.input_size),
+            interpolation=self.interpolation,
+            mean=self.mean,
+            std=self.std,
+            crop_pct=self.crop_pct,
+            crop_mode=self.crop_mode,
+        )
+
+    def __call__(self, image: Any) -> Tensor:
+        tensor: Tensor = self._transform(image.convert("L" if self.input_size[0] == 1 else "RGB"))
+        return tensor
+
+    def check_fits(self, model: nn.Module) -> int:
+        """Run the model on one blank image, and return its number of outputs."""
+        try:
+            with torch.no_grad():
+                outputs = main_outputs(
+                    model(torch.zeros(1, *self.input_size).to(next(model.parameters())))
+                )
+        except (RuntimeError, AssertionError) as error:
+            raise ValueError(
+                f"the model fails on images of {tuple(self.input_size)}: {error}"
+            ) from None
+        return outputs[0].shape[-1] if outputs else 0
+
+
+def is_clutter(name: str) -> bool:
+    return name.startswith(".") or name in ("__MACOSX", "@eaDir")
+
+
+def find_images(folder: Path) -> list[Path]:
+    """The images in and below `folder`, in an order that does not depend on the file system."""
+    if not folder.is_dir():
+        raise NotADirectoryError(f"{folder} is not a folder")
+
+    def fail(error: OSError) -> None:
+        raise error
+
+    found: list[Path] = []
+    for parent, folders, files in os.walk(folder, onerror=fail, followlinks=True):
+        above = {path.resolve() for path in (Path(parent), *Path(parent).parents)}
+        folders[:] = [
+            n for n in folders if not is_clutter(n) and Path(parent, n).resolve() not in above
+        ]
+        paths = (Path(parent, name) for name in files if not is_clutter(name))
+        found += (path for path in paths if path.suffix.lower() in SUFFIXES)
+    if not found:
+        raise FileNotFoundError(f"{folder} holds no images ({', '.join(sorted(SUFFIXES))})")
+    return sorted(found)
+
+
+def read_image(path: Path) -> Any:
+    """An upright RGB image, whatever its format. Transparent parts are white, as in a viewer."""
+    pillow = require("PIL.Image")
+    try:
+        with pillow.open(path) as file:
+            image = require("PIL.ImageOps").exif_transpose(file)
+    except (OSError, SyntaxError, ValueError, pillow.DecompressionBombError) as error:
+        raise ValueError(f"cannot read the image {path}: {error}") from None
+    if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
+        image = pillow.fromarray((np.asarray(image) >> 8).astype(np.uint8))
+    if image.has_transparency_data:
+        white = pillow.new("RGBA", image.size, "white")
+        image = pillow.alpha_composite(white, image.convert("RGBA"))
+    return image.convert("RGB")
+
+
+def image_batches(
+    paths: Sequence[Path], preprocessing: Preprocessing, model: nn.Module
+) -> Iterator[Tensor]:
+    with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+        for start in range(0, len(paths), _BATCH):
+            images = pool.map(
+                lambda path: preprocessing(read_image(path)), paths[start : start + _BATCH]
+            )
+            yield torch.stack(list(images)).to(next(model.parameters()).dtype)

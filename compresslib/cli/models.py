@@ -1,0 +1,158 @@
+"""The forms that name a model on the command line."""
+
+import json
+import pickle
+import pkgutil
+import re
+import sys
+from dataclasses import asdict, dataclass, field, fields, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+from safetensors.torch import load_file
+from torch import nn
+
+from ..storage.architectures import rebuilds, require
+from .display import say
+from .images import Preprocessing
+
+_FACTORY = re.compile(r"[\w.]+:[\w.]+")
+_HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_FORMS = "a timm model's Hugging Face id or folder, torchvision/NAME, or package.module:factory"
+
+
+@dataclass
+class Source:
+    model: nn.Module
+    preprocessing: Preprocessing | None  # None where the model does not say
+    facts: dict[str, Any] = field(default_factory=dict)  # for the file
+
+    def described(
+        self, image_size: int | None = None, normal: dict[str, Any] | None = None
+    ) -> dict[str, Any]:
+        """The facts with the preprocessing, in which a size or a mean and std may be overridden."""
+        images = replace(self.preprocessing or Preprocessing(), **(normal or {}))
+        height, width = (image_size, image_size) if image_size else images.input_size[1:]
+        images = replace(images, input_size=(len(images.mean), height, width))
+        if self.preprocessing is None:
+            say(f"The model has no configuration for images, so they get {images}")
+        return self.facts | {"preprocessing": asdict(images)}
+
+
+def from_config(model: nn.Module) -> Source:
+    config = getattr(model, "pretrained_cfg", None)
+    if not isinstance(config, dict):
+        return Source(model, None)
+    known = {f.name: config[f.name] for f in fields(Preprocessing) if config.get(f.name)}
+    names = config.get("label_names")
+    return Source(model, Preprocessing(**known), {"labels": list(names)} if names else {})
+
+
+def _timm(location: str, config: Path, pretrained: bool) -> Source:
+    if "architecture" not in json.loads(config.read_text("utf-8-sig")):
+        raise ValueError(f"{location.partition(':')[2]} is not a timm model; give {_FORMS}")
+    return from_config(require("timm").create_model(location, pretrained=pretrained))
+
+
+def _from_hub(name: str, pretrained: bool) -> Source:
+    try:
+        config = require("huggingface_hub").hf_hub_download(name, "config.json")
+    except OSError as error:
+        raise OSError(f"cannot fetch {name} from Hugging Face: {error}") from None
+    return _timm(f"hf-hub:{name}", Path(config), pretrained)
+
+
+def _torchvision(name: str, weights: dict[str, Any] | None) -> Source:
+    models = require("torchvision.models")
+    if name not in models.list_models(models):
+        raise ValueError(f"torchvision has no image classifier named {name!r}")
+    default = models.get_model_weights(name).DEFAULT
+    # A fine-tuned model's last tensor is its classifier's, and gives the number of classes.
+    classes = 1000 if weights is None else len(list(weights.values())[-1])
+    model = models.get_model(
+        name, weights=default if weights is None else None, num_classes=classes
+    )
+    recipe = default.transforms()
+    crop = recipe.crop_size[0]
+    preprocessing = Preprocessing(
+        (3, crop, crop),
+        recipe.interpolation.value,
+        recipe.mean,
+        recipe.std,
+        crop / (recipe.resize_size[0] + 1e-6),  # timm floors the size that it derives
+    )
+    architecture = {"library": "torchvision", "name": name, "classes": classes}
+    return Source(
+        model,
+        preprocessing,
+        {"architecture": architecture} if rebuilds(architecture, model) else {},
+    )
+
+
+def _from_factory(name: str) -> Source:
+    sys.path.insert(0, str(Path.cwd()))  # as `python -m` would
+    try:
+        factory = pkgutil.resolve_name(name)
+    except (ImportError, AttributeError) as error:
+        raise ValueError(f"cannot import {name}: {error}") from None
+    model = factory()
+    if not isinstance(model, nn.Module):
+        raise ValueError(f"{name} returned a {type(model).__name__}, not a torch.nn.Module")
+    return from_config(model)
+
+
+def _read_weights(path: Path) -> dict[str, Any]:
+    try:
+        if path.suffix.lower() == ".safetensors":
+            return load_file(path)
+        state = torch.load(path, "cpu", weights_only=True)
+    except (SafetensorError, pickle.UnpicklingError, RuntimeError, EOFError):
+        state = None
+    for key in "state_dict", "model_state_dict", "model":  # a training checkpoint
+        if isinstance(state, dict) and isinstance(state.get(key), dict):
+            state = state[key]
+    if not (isinstance(state, dict) and state and all(map(torch.is_tensor, state.values()))):
+        raise ValueError(
+            f"{path} is not a state dict of plain tensors, in safetensors or torch.save form"
+        )
+    return state
+
+
+def _load_weights(model: nn.Module, state: dict[str, Any], path: Path) -> None:
+    if state.keys() != model.state_dict().keys():  # saved from DistributedDataParallel, perhaps
+        nn.modules.utils.consume_prefix_in_state_dict_if_present(state, "module.")
+    try:
+        model.load_state_dict(state)
+    except RuntimeError as error:
+        raise ValueError(f"{path} does not fit the model: {error}") from None
+
+
+def is_published(name: str) -> bool:
+    """Whether it names public weights, which can be fetched without running other code."""
+    return bool(_HUB_ID.fullmatch(name))
+
+
+def open_published(name: str, state: dict[str, Any] | None = None) -> Source:
+    if name.startswith("torchvision/"):
+        return _torchvision(name.removeprefix("torchvision/"), state)
+    return _from_hub(name, state is None)
+
+
+def open_model(name: str, weights: Path | None) -> Source:
+    state = _read_weights(weights) if weights else None
+    if Path(name).is_dir():
+        source = _timm(f"local-dir:{name}", Path(name, "config.json"), state is None)
+    elif _FACTORY.fullmatch(name):
+        source = _from_factory(name)
+    elif is_published(name) and not Path(name).exists():
+        source = open_published(name, state)
+        if state is None:
+            source.facts["origin"] = name
+    else:
+        raise ValueError(f"{name!r} is not {_FORMS}")
+    if weights and state:
+        _load_weights(source.model, state, weights)
+    source.model.eval()
+    return source

@@ -1,0 +1,1 @@
+"""Whole models: finding layers, calibrating, planning, compressing and reporting."""

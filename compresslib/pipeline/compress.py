@@ -1,0 +1,149 @@
+"""The main job: plan, then quantize each layer on the outputs of the quantized ones before it."""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..nn.notes import annotate, freeze
+from ..nn.swap import copy_with
+from ..quantize.allocation import Option
+from ..quantize.methods import PQ, Method
+from ..quantize.objective import Objective
+from ..quantize.pq import Quantized, quantize, quantize_exactly
+from .batches import Forward, device_of
+from .calibration import DEFAULT_MEMORY
+from .draft import short
+from .layers import Layer
+from .planner import Planner, Request
+from .progress import Callback, Progress, layer_shares
+from .report import Report, report
+from .rules import Rules
+from .suspension import neutral_modes
+from .walk import Walk
+
+
+def _fill(target: Any, source: Any, quantized: Quantized) -> None:
+    target.set_indices(quantized.indices)
+    target.codebook.copy_(quantized.codebook)
+    target.scales.copy_(quantized.scales)
+    if source.bias is not None:
+        target.bias.copy_(source.bias)
+
+
+def _shift(model: nn.Module, name: str, norm: str | None, shift: Tensor) -> None:
+    """Add `shift` to a layer's output. One without a bias gains none: its BatchNorm moves."""
+    layer: Any = model.get_submodule(name)
+    if layer.bias is not None:
+        layer.bias += shift
+    elif norm is not None:
+        model.get_buffer(f"{norm}.running_mean").sub_(shift)
+
+
+def _quantize_layers(planner: Planner, choices: dict[Layer, Option], result: nn.Module) -> None:
+    methods: dict[Layer, PQ] = {}
+    for layer, option in choices.items():
+        if isinstance(option.method, PQ):
+            exact = option.exact and quantize_exactly(layer.module.weight.flatten(1), option.method)
+            if exact:
+                _fill(result.get_submodule(layer.name), layer.module, exact)
+            else:
+                methods[layer] = option.method
+
+    data, progress = planner.data, planner.request.progress
+    objectives: Iterable[tuple[Layer, Objective]]
+    if data is None:
+        objectives = ((layer, Objective(layer.matrix())) for layer in methods)
+    else:
+        # The student stays dense, and takes on decoded weights: no pass has to decode them again.
+        student = copy_with(data.dense, {p: p for p in data.dense.parameters()})
+        objectives = Walk(
+            data, data.batches, student, {layer: pq.block for layer, pq in methods.items()}
+        )
+
+    shares = layer_shares(methods, 1 - progress.done)
+    for layer, objective in objectives:
+        quantized = quantize(
+            objective, methods[layer], planner.generator, planner.importance.get(layer)
+        )
+        decoded, target = quantized.decode(layer.columns), result.get_submodule(layer.name)
+        _fill(target, layer.module, quantized)
+        note = annotate(target)
+        note.error = short(objective.relative_error(decoded))
+        if data is not None:
+            note.samples, note.silent_inputs = objective.samples, objective.silent_inputs
+            twin: Any = student.get_submodule(layer.name)
+            weight = torch.empty_like(twin.weight).copy_(decoded.reshape(twin.weight.shape))
+            twin.weight = nn.Parameter(weight, False)
+            if twin.bias is not None:
+                twin.bias = nn.Parameter(twin.bias.clone(), False)
+            for model in student, result:
+                _shift(
+                    model,
+                    layer.name,
+                    data.survey.norms.get(layer.name),
+                    objective.bias_shift(decoded),
+                )
+        progress.advance(f"Quantizing {layer.name}", shares[layer])
+
+
+def run(request: Request, plan_only: bool = False) -> nn.Module:
+    if not isinstance(request.model, nn.Module):
+        raise TypeError(f"the model must be a torch.nn.Module, not {type(request.model).__name__}")
+    with neutral_modes(device_of(request.model)):
+        planner = Planner(request)
+        choices = planner.choose()
+        result = planner.draft(choices)
+        if not plan_only:
+            _quantize_layers(planner, choices, result)
+    request.progress.advance("Done", 1)
+    return freeze(result)
+
+
+def compress(
+    model: nn.Module,
+    batches: Iterable[Any] | None = None,
+    *,
+    size: int | float | str | None = None,
+    ratio: float | None = None,
+    method: Method | None = None,
+    rules: Rules | None = None,
+    forward: Forward | None = None,
+    seed: int = 0,
+    memory: int | str = DEFAULT_MEMORY,
+    progress: Callback | None = None,
+) -> nn.Module:
+    """Return a compressed copy of `model`, which is left untouched.
+
+    Args:
+        batches: Calibration data, read once: tensors, (input, label) pairs or dicts of keyword
+            arguments. Labels are not used. Without it, layers are clustered on their weights.
+        size: The most bytes that the saved file may have, such as "1.54MiB".
+        ratio: The same, as how many times smaller than float32.
+        method: One method for every layer, in place of a size. With none of these three, the
+            size is one that loses next to nothing.
+        rules: Methods by whole name, glob or layer type. They win over the three above.
+        forward: `forward(model, batch)` returns the output, for batches of any other form.
+        seed: The same seed, data and machine give the same file.
+        memory: The cap on calibration data and activations. Past it, a seeded subset is used.
+        progress: Called with the current step and the fraction of the job that is done.
+    """
+    return run(Request(**locals() | {"progress": Progress(progress)}))
+
+
+def plan(
+    model: nn.Module,
+    batches: Iterable[Any] | None = None,
+    *,
+    size: int | float | str | None = None,
+    ratio: float | None = None,
+    method: Method | None = None,
+    rules: Rules | None = None,
+    forward: Forward | None = None,
+    seed: int = 0,
+    memory: int | str = DEFAULT_MEMORY,
+    progress: Callback | None = None,
+) -> Report:
+    """The report that `compress` aims for with the same arguments, from its trials alone."""
+    return report(run(Request(**locals() | {"progress": Progress(progress)}), plan_only=True))

@@ -1,0 +1,94 @@
+"""The compressed model before it has values. Its file already has the final size."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import nn
+from torch.nn.modules.batchnorm import _BatchNorm
+
+from ..nn.notes import annotate, freeze
+from ..nn.swap import codebook_twin, copy_with
+from ..quantize.allocation import Option
+from ..quantize.methods import PQ
+from ..storage.container import file_bytes
+from ..storage.manifest import describe
+from .layers import Layer
+
+# Room for the figures that the notes gain later.
+_SPARE_BYTES, _SPARE_BYTES_PER_LAYER = 32, 12
+
+
+def halvable_norms(model: nn.Module) -> dict[nn.Module, torch.dtype]:
+    """The BatchNorms that float16 changes by under 1%. They can be a tenth of a small file."""
+
+    def survives(norm: Any) -> bool:
+        if not (norm.affine and norm.track_running_stats) or norm.weight.element_size() <= 2:
+            return False
+        variance = norm.running_var + norm.eps
+        scale = norm.weight.abs().mean()
+        units = {
+            "running_var": variance,
+            "running_mean": variance.sqrt(),
+            "weight": scale,
+            "bias": scale,
+        }
+        return all(
+            ((getattr(norm, name).half() - getattr(norm, name)).abs() <= 0.01 * unit).all()
+            for name, unit in units.items()
+        )
+
+    return {m: torch.float16 for m in model.modules() if isinstance(m, _BatchNorm) and survives(m)}
+
+
+def _floating(module: nn.Module) -> Iterable[str]:
+    tensors = (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
+    return (name for name, tensor in tensors if tensor.is_floating_point())
+
+
+def draft(
+    model: nn.Module,
+    choices: Mapping[Layer, Option],
+    narrowed: Mapping[nn.Module, torch.dtype],
+    facts: dict[str, Any],
+) -> nn.Module:
+    """A copy of `model` with zeroed codebook layers, and with the `narrowed` modules rounded."""
+    twins = {}
+    for layer, option in choices.items():
+        if isinstance(option.method, PQ):
+            weight = layer.module.weight
+            twin = twins[layer.module] = codebook_twin(
+                layer.module, option.method, weight.device, weight.dtype
+            )
+            for tensor in twin.state_dict().values():
+                tensor.zero_()
+            if option.exact:
+                del annotate(twin).precision["codebook"]
+    result = copy_with(model, twins)
+
+    for name, module in model.named_modules():
+        if module in narrowed:
+            annotate(result.get_submodule(name)).precision = dict.fromkeys(
+                _floating(module), narrowed[module]
+            )
+    for layer, option in choices.items():
+        note = annotate(result.get_submodule(layer.name))
+        note.reason, note.error = option.reason, short(option.error) if option.error else None
+        if (
+            not isinstance(option.method, PQ)
+            and option.method.dtype
+            and layer.module not in narrowed
+        ):
+            note.precision = {"weight": option.method.dtype}
+    annotate(result).model = dict(facts)
+    return freeze(result)
+
+
+def short(error: float) -> float:
+    """Three digits, since each one takes room in the file."""
+    return float(f"{error:.3g}")
+
+
+def bytes_needed(drafted: nn.Module) -> int:
+    manifest = describe(drafted)[0]
+    return file_bytes(manifest) + _SPARE_BYTES + _SPARE_BYTES_PER_LAYER * len(manifest.layers)

@@ -1,0 +1,137 @@
+"""Where a model's bytes and errors are."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+
+from rich.console import Group, RenderableType
+from rich.text import Text
+from torch import nn
+
+from ..nn.notes import Note
+from ..quantize.methods import PQ, Dense
+from ..storage.container import file_bytes
+from ..storage.manifest import Entry, LayerSpec, Manifest, describe, dtype_named
+from .sizes import format_size
+from .tables import Printable, table
+
+
+@dataclass
+class LayerReport:
+    name: str
+    method: str
+    weights: int
+    file_bytes: int
+    memory_bytes: int
+    error: float | None  # relative error of its output, or with no samples of its weights
+    samples: int
+    note: str
+
+
+@dataclass(repr=False)
+class Report(Printable):
+    layers: list[LayerReport]
+    file_bytes: int
+    memory_bytes: int
+    float32_bytes: int
+    ratio: float
+    samples: int  # used for calibration
+    samples_offered: int
+
+    def __rich__(self) -> RenderableType:
+        rows = [
+            (
+                layer.name or "(model)",
+                layer.method,
+                f"{8 * layer.file_bytes / max(1, layer.weights):.2f}",
+                format_size(layer.file_bytes),
+                format_size(layer.memory_bytes),
+                "" if layer.error is None else f"{layer.error:.1%}",
+                str(layer.samples or ""),
+                layer.note,
+            )
+            for layer in self.layers
+        ]
+        file_rest = self.file_bytes - sum(layer.file_bytes for layer in self.layers)
+        memory_rest = self.memory_bytes - sum(layer.memory_bytes for layer in self.layers)
+        rows.append(
+            ("(the rest)", "", "", format_size(file_rest), format_size(memory_rest), "", "", "")
+        )
+        calibration = f"Calibrated on {self.samples} samples" if self.samples else "Not calibrated"
+        if self.samples < self.samples_offered:
+            calibration += f", a seeded subset of {self.samples_offered} that fits in memory"
+        summary = (
+            f"File {format_size(self.file_bytes)} ({self.file_bytes} bytes), {self.ratio:.1f}x "
+            f"smaller than float32; {format_size(self.memory_bytes)} in memory.\n{calibration}."
+        )
+        headers = "Layer", "Method", "Bits", "File", "Memory", "Error", "Samples", "Note"
+        return Group(table(headers, rows, left=(0, 1, 7)), Text(summary))
+
+
+def _remark(spec: LayerSpec | None, note: Note) -> str:
+    if spec is None or note.reason:
+        return note.reason
+    if note.silent_inputs:
+        return f"{note.silent_inputs} inputs never varied: clustered on their weights"
+    if note.samples == 0:
+        return "too little calibration data reached it: clustered on its weights"
+    return ""
+
+
+def _float32_bytes(entry: Entry) -> int:
+    dtype = dtype_named(entry.dtype)
+    return math.prod(entry.shape) * (4 if dtype.is_floating_point else dtype.itemsize)
+
+
+def report_of(manifest: Manifest) -> Report:
+    owned: dict[str, dict[str, Entry]] = defaultdict(dict)
+    for entry in manifest.tensors:
+        module, _, name = entry.names[0].rpartition(".")
+        owned[module][name] = entry
+    facts = manifest.notes.get("", Note()).model
+
+    layers = []
+    float32_bytes = sum(map(_float32_bytes, manifest.tensors))
+    for name, entries in owned.items():
+        spec, note = manifest.layers.get(name), manifest.notes.get(name, Note())
+        matrices = [entry for entry in entries.values() if len(entry.shape) > 1]
+        if spec:
+            method, weights = str(PQ(spec.block, spec.centroids)), spec.weights
+            coded = sum(_float32_bytes(entries[key]) for key in ("codes", "codebook", "scales"))
+            float32_bytes += 4 * weights - coded
+        elif matrices:
+            narrow = matrices[0].stored != matrices[0].dtype
+            method = str(Dense(dtype_named(str(matrices[0].stored)) if narrow else None))
+            weights = sum(math.prod(entry.shape) for entry in matrices)
+        else:
+            continue
+        stored = sum(entry.stored_bytes for entry in entries.values())
+        memory = sum(entry.memory_bytes for entry in entries.values())
+        layers.append(
+            LayerReport(
+                name,
+                method,
+                weights,
+                stored,
+                memory,
+                note.error,
+                note.samples or 0,
+                _remark(spec, note),
+            )
+        )
+
+    size, memory = file_bytes(manifest), sum(entry.memory_bytes for entry in manifest.tensors)
+    return Report(
+        layers,
+        size,
+        memory,
+        float32_bytes,
+        float32_bytes / size,
+        facts.get("samples", 0),
+        facts.get("offered", 0),
+    )
+
+
+def report(model: nn.Module) -> Report:
+    """Each layer's method, bytes and error. `file_bytes` is exactly what `save` writes."""
+    return report_of(describe(model)[0])

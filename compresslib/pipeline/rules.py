@@ -1,0 +1,56 @@
+"""Matches a user's rules to a model's modules."""
+
+from collections.abc import Mapping
+from difflib import get_close_matches
+from fnmatch import fnmatchcase
+from typing import Any
+
+from torch import nn
+
+from ..quantize.methods import Method
+from .layers import names_by_module
+
+Rules = Mapping[Any, Method]
+
+
+def check_method(method: object, place: str) -> None:
+    if not isinstance(method, Method):
+        raise TypeError(f"{place} must be a method such as PQ(4, 256) or Dense(), not {method!r}")
+
+
+def _strength(key: str | type, module: nn.Module, names: list[str]) -> int:
+    if isinstance(key, type):
+        return int(isinstance(module, key))
+    return 3 if key in names else 2 * any(fnmatchcase(name, key) for name in names)
+
+
+def match_rules(model: nn.Module, rules: Rules) -> dict[nn.Module, Method]:
+    """The method of each module that a rule covers.
+
+    A whole name wins over a glob, and a glob over a type. Among equals, the first wins.
+    """
+    modules = {
+        module: names
+        for module, names in names_by_module(model).items()
+        if list(module.parameters(recurse=False))
+    }
+    best: dict[nn.Module, tuple[int, Method]] = {}
+    for key, method in rules.items():
+        if not isinstance(key, str | type):
+            raise TypeError(f"a rule's key must be a name, a glob or a layer type, not {key!r}")
+        check_method(method, f"the rule for {key!r}")
+        matches = {m: s for m, names in modules.items() if (s := _strength(key, m, names))}
+        if not matches:
+            known = [name for names in modules.values() for name in names]
+            wider = [
+                glob
+                for glob in (f"*.{key}", f"{key}.*")
+                if any(fnmatchcase(n, glob) for n in known)
+            ]
+            hints = wider or get_close_matches(str(key), known, 1)
+            hint = f"; did you mean {hints[0]!r}?" if hints else ""
+            raise ValueError(f"the rule {key!r} matches the whole name or type of no layer{hint}")
+        for module, strength in matches.items():
+            if module not in best or strength > best[module][0]:
+                best[module] = strength, method
+    return {module: method for module, (_, method) in best.items()}

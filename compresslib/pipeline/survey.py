@@ -1,0 +1,132 @@
+"""Watches a few forward passes to learn a model's order of layers and its use of memory."""
+
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from .batches import Forward, map_tensors, size_of, tensors_in
+from .layers import input_of
+
+BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d)
+
+
+@contextmanager
+def hooked(
+    modules: Iterable[nn.Module],
+    before: Callable[[Any, Tensor], None] | None = None,
+    after: Callable[[Any, Tensor, Tensor], Tensor | None] | None = None,
+) -> Iterator[None]:
+    """Calls before(module, input) and after(module, input, output) around each module's forward."""
+    with ExitStack() as hooks:
+        for module in modules:
+            if before:
+                hooks.enter_context(
+                    module.register_forward_pre_hook(
+                        lambda m, args, kwargs: before(m, input_of(args, kwargs)), with_kwargs=True
+                    )
+                )
+            if after:
+                hooks.enter_context(
+                    module.register_forward_hook(
+                        lambda m, args, kwargs, out: after(m, input_of(args, kwargs), out),
+                        with_kwargs=True,
+                    )
+                )
+        yield
+
+
+class _Watcher(TorchFunctionMode):
+    """Counts the bytes that a forward pass holds, and the uses of each layer's output."""
+
+    def __init__(self, known: Iterable[Tensor]) -> None:
+        super().__init__()
+        self.live = self.allocated = 0
+        self.uses: Counter[nn.Module] = Counter()
+        self.makers: dict[int, nn.Module] = {}
+        self._storages = {tensor.data_ptr() for tensor in known}
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        results = tensors_in(result)
+        if results or func is Tensor.__setitem__:
+            self.count_uses((args, kwargs))
+        for tensor in results:
+            if tensor.layout == torch.strided:
+                self._track(tensor.untyped_storage())
+        return result
+
+    def count_uses(self, value: Any) -> None:
+        self.uses.update(self.makers[id(t)] for t in tensors_in(value) if id(t) in self.makers)
+
+    def made(self, layer: nn.Module, output: Tensor) -> None:
+        self.makers[id(output)] = layer
+        weakref.finalize(output, self.makers.pop, id(output), None)
+
+    def _track(self, storage: torch.UntypedStorage) -> None:
+        address, size = storage.data_ptr(), storage.nbytes()
+        if address not in self._storages:
+            self._storages.add(address)
+            self.live += size
+            self.allocated += size
+            weakref.finalize(storage, self._release, address, size)
+
+    def _release(self, address: int, size: int) -> None:
+        self._storages.discard(address)
+        self.live -= size
+
+
+class Survey:
+    """What was seen, by layer name. Memory is in bytes for each byte of the batch."""
+
+    def __init__(self) -> None:
+        self.held: dict[str, float] = {}  # while the layer waits to run; in order of first call
+        self.allocated = 0.0  # over a whole pass, which is what a backward pass may keep
+        self.reused: set[str] = set()
+        self.norms: dict[str, str | None] = {}  # the BatchNorm that alone takes the layer's output
+        self.changes_inputs = False
+
+    def watch(self, model: nn.Module, layers: Iterable[str], forward: Forward, batch: Any) -> Any:
+        names = {module: name for name, module in model.named_modules()}
+        watched = [model.get_submodule(name) for name in layers]
+        batch = map_tensors(lambda tensor: tensor.detach().clone(), batch)
+        watcher = _Watcher([*model.parameters(), *model.buffers(), *tensors_in(batch)])
+        calls: Counter[nn.Module] = Counter()
+        followers: dict[nn.Module, nn.Module] = {}
+
+        def before_layer(layer: nn.Module, inputs: Tensor) -> None:
+            calls[layer] += 1
+            held = watcher.live / size
+            self.held[names[layer]] = max(held, self.held.get(names[layer], 0))
+
+        def before_norm(norm: nn.Module, inputs: Tensor) -> None:
+            calls[norm] += 1
+            layer = watcher.makers.get(id(inputs))
+            if layer and inputs.dim() == (4 if isinstance(layer, nn.Conv2d) else 2):
+                followers[layer] = norm
+
+        size = size_of(batch)
+        norms = [m for m in names if isinstance(m, BATCH_NORMS) and m.running_mean is not None]
+        with (
+            hooked(watched, before_layer, lambda layer, _, output: watcher.made(layer, output)),
+            hooked(norms, before_norm),
+            watcher,
+        ):
+            output = forward(model, batch)
+        watcher.count_uses(output)
+
+        self.allocated = max(self.allocated, watcher.allocated / size)
+        self.changes_inputs |= any(tensor._version for tensor in tensors_in(batch))
+        for layer in (layer for layer in watched if calls[layer]):
+            name, norm = names[layer], followers.get(layer)
+            if calls[layer] > 1:
+                self.reused.add(name)
+            alone = norm and calls[norm] == calls[layer] == watcher.uses[layer]
+            found = names[norm] if norm and alone else None
+            self.norms[name] = found if self.norms.get(name, found) == found else None
+        return output

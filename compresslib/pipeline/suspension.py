@@ -1,0 +1,72 @@
+"""Forward passes that pause before a layer, so that calibration never starts a model over."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from greenlet import getcurrent, greenlet
+from torch import Tensor, nn
+
+
+@contextmanager
+def neutral_modes(device: torch.device) -> Iterator[None]:
+    """No gradients, autocast or inference mode. Leaving it restores all three."""
+    default = torch.bfloat16 if device.type == "cpu" else torch.float16
+    with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, default, False):
+        yield
+
+
+def _private_parents(module: nn.Module) -> nn.Module:
+    """Copies the modules that have children, so that passes cannot mix what they keep on `self`."""
+    if not module._modules:
+        return module
+    twin = object.__new__(type(module))
+    for name, value in vars(module).items():
+        vars(twin)[name] = value.copy() if type(value) in (list, dict) else value
+    twin._modules = {
+        name: None if child is None else _private_parents(child)
+        for name, child in module._modules.items()
+    }
+    return twin
+
+
+class Pass(greenlet):
+    """One batch on its way through a model whose layers call `before_layer` and `after_layer`."""
+
+    def __init__(
+        self, model: nn.Module, call: Callable[[nn.Module], Any], stops: Callable[[nn.Module], bool]
+    ) -> None:
+        super().__init__()
+        self._model, self._call, self._stops = model, call, stops
+        self.layer: nn.Module | None = None  # where it waits; None once it has ended
+        self.inputs = torch.empty(0)
+        self._on_output: Callable[[Tensor], None] | None = None
+
+    def run(self) -> None:
+        self._call(_private_parents(self._model))
+
+    def advance(self, on_output: Callable[[Tensor], None] | None = None) -> None:
+        """Run the layer that it waits at, and go on to the next stop."""
+        self.layer, self.inputs, self._on_output = None, torch.empty(0), on_output
+        self.switch()
+
+    def close(self) -> None:
+        if self:
+            self.throw()
+
+    @staticmethod
+    def before_layer(layer: nn.Module, inputs: Tensor) -> None:
+        current = getcurrent()
+        if isinstance(current, Pass) and current._stops(layer):
+            current.layer, current.inputs = layer, inputs
+            # Torch's modes belong to the thread, and `forward` may be inside a `with` block.
+            with neutral_modes(inputs.device):
+                current.parent.switch()
+
+    @staticmethod
+    def after_layer(layer: nn.Module, inputs: Tensor, output: Tensor) -> None:
+        current = getcurrent()
+        if isinstance(current, Pass) and current._on_output:
+            on_output, current._on_output = current._on_output, None
+            on_output(output)

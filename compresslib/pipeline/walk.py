@@ -1,0 +1,187 @@
+"""Visits a model's layers in running order, with the statistics of each one's inputs."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..quantize.moments import Moments, segment_width
+from ..quantize.objective import Objective, objective_from
+from .batches import samples_in, size_of
+from .calibration import Calibration
+from .layers import Layer, input_rows, output_rows, pick_positions
+from .survey import hooked
+from .suspension import Pass
+
+# Positions are sampled: this many of each sample, or more where that is too few for the layer.
+_POSITIONS_PER_SAMPLE = 100
+_POSITIONS_PER_COLUMN = 16
+_FEWEST_POSITIONS = 20_000
+
+
+@dataclass
+class _Run:
+    batch: Any
+    student: Pass
+    teacher: Pass | None
+
+
+class Walk:
+    """Runs each batch through `student` once, pausing before every layer of `alignments`.
+
+    Whoever iterates may change each layer before going on. Where `student` is not the dense model,
+    that runs beside it, and each objective asks for its outputs. Batches join as memory allows:
+    late layers have small activations, and need the most samples.
+    """
+
+    def __init__(
+        self,
+        data: Calibration,
+        batches: list[Any],
+        student: nn.Module,
+        alignments: Mapping[Layer, int],
+    ) -> None:
+        self._data, self._queue, self._student = data, batches[::-1], student
+        self._alignments = alignments  # a multiple of every block size that the layer may get
+        self._teacher = None if student is data.dense else data.dense
+        self._generator = torch.Generator().manual_seed(data.seed)
+        self._pending = dict.fromkeys(alignments)
+        self._layers = {
+            model.get_submodule(layer.name): layer
+            for model in (student, data.dense)
+            for layer in alignments
+        }
+        self._runs: list[_Run] = []
+        self._admitted_bytes = 0
+
+    def __iter__(self) -> Iterator[tuple[Layer, Objective]]:
+        yield from self._reused_layers()
+        rank = {name: place for place, name in enumerate(self._data.survey.held)}
+        with ExitStack() as self._cleanup:
+            self._cleanup.enter_context(hooked(self._layers, Pass.before_layer, Pass.after_layer))
+            while self._pending and (self._runs or self._queue):
+                if not self._runs:
+                    self._admit()
+                    continue
+                # A layer that the survey never saw goes first, so that its batches catch up.
+                layer = min(map(self._waits_at, self._runs), key=lambda at: rank.get(at.name, -1))
+                if self._has_room(rank.get(layer.name, 0)):
+                    self._admit()
+                    continue
+                waiting = [run for run in self._runs if self._waits_at(run) is layer]
+                yield self._finish(layer, self._measure(layer, waiting))
+                for run in waiting:
+                    run.student.advance()
+                self._drop_ended()
+        for layer in list(self._pending):
+            yield layer, Objective(layer.matrix())
+
+    def _waits_at(self, run: _Run) -> Layer:
+        assert run.student.layer is not None
+        return self._layers[run.student.layer]
+
+    def _has_room(self, rank: int) -> bool:
+        """Room is judged at the fullest point still to come, so no batch ever has to leave."""
+        if not self._queue:
+            return False
+        held = max(list(self._data.survey.held.values())[rank:], default=0)
+        needed = held * (self._admitted_bytes + size_of(self._queue[-1]))
+        return needed * (2 if self._teacher else 1) <= self._data.pass_memory
+
+    def _start(self, model: nn.Module, batch: Any) -> Pass:
+        started = Pass(
+            model, partial(self._data.run, batch=batch), lambda m: self._layers[m] in self._pending
+        )
+        self._cleanup.callback(started.close)
+        started.advance()
+        return started
+
+    def _admit(self) -> None:
+        batch = self._queue.pop()
+        teacher = None if self._teacher is None else self._start(self._teacher, batch)
+        self._runs.append(_Run(batch, self._start(self._student, batch), teacher))
+        self._admitted_bytes += size_of(batch)
+        self._drop_ended()
+
+    def _drop_ended(self) -> None:
+        for run in self._runs:
+            if run.student.layer is None:
+                self._admitted_bytes -= size_of(run.batch)
+                if run.teacher is not None:
+                    run.teacher.close()
+        self._runs = [run for run in self._runs if run.student.layer is not None]
+
+    def _moments(self, layer: Layer, taught: bool) -> Moments:
+        segment = segment_width(layer.columns, self._alignments[layer])
+        outputs = layer.rows if taught and segment == layer.columns else 0
+        return Moments(layer.columns, segment, outputs, layer.module.weight.device)
+
+    def _sample(
+        self, layer: Layer, inputs: Tensor, batch: Any, samples: int
+    ) -> tuple[Tensor, tuple[Tensor, ...]]:
+        """Some of the layer's input rows in a batch, of `samples` in all, and their positions."""
+        wanted = max(_POSITIONS_PER_COLUMN * layer.columns, _FEWEST_POSITIONS)
+        count = samples_in(batch) * max(_POSITIONS_PER_SAMPLE, -(-wanted // samples))
+        rows = input_rows(layer.module, inputs)
+        positions = pick_positions(rows, count, self._generator)
+        return rows[positions].flatten(1), positions
+
+    def _measure(self, layer: Layer, waiting: list[_Run]) -> Moments:
+        moments = self._moments(layer, self._teacher is not None)
+        samples = sum(samples_in(run.batch) for run in waiting)
+        for run in waiting:
+            rows, positions = self._sample(layer, run.student.inputs, run.batch, samples)
+            if len(moments.cross):
+                rows = torch.cat([rows, self._dense_outputs(layer, run, rows, positions)], 1)
+            moments.add(rows, samples_in(run.batch))
+        return moments
+
+    def _dense_outputs(
+        self, layer: Layer, run: _Run, rows: Tensor, positions: tuple[Tensor, ...]
+    ) -> Tensor:
+        """The teacher's outputs at `positions`, without bias."""
+        teacher, outputs = run.teacher, []
+        assert teacher is not None
+        while teacher.layer is not None and self._layers[teacher.layer] is not layer:
+            teacher.advance()
+        if teacher.layer is None or teacher.inputs.shape != run.student.inputs.shape:
+            return rows.float() @ layer.matrix().T  # the two models took different branches
+        teacher.advance(lambda output: outputs.append(output_rows(layer.module, output)[positions]))
+        bias = layer.module.bias
+        return outputs[0].float() if bias is None else outputs[0].float() - bias.float()
+
+    def _finish(self, layer: Layer, moments: Moments) -> tuple[Layer, Objective]:
+        del self._pending[layer]
+        centred = layer.module.bias is not None or bool(self._data.survey.norms.get(layer.name))
+        try:
+            return layer, objective_from(layer.matrix(), moments, centred)
+        except FloatingPointError as error:
+            raise ValueError(f"layer {layer.name!r}: {error}") from None
+
+    def _reused_layers(self) -> Iterator[tuple[Layer, Objective]]:
+        """A layer's first call need not be like its later ones, so these see all, while dense."""
+        layers = [layer for layer in self._pending if layer.name in self._data.survey.reused]
+        samples = sum(map(samples_in, self._queue))
+        group: dict[Layer, Moments] = {}
+
+        def record(module: nn.Module, inputs: Tensor) -> None:
+            layer = self._layers[module]
+            if layer in group:
+                group[layer].add(self._sample(layer, inputs, batch, samples)[0], 0)
+
+        while layers:
+            room = self._data.pass_memory // 2
+            while layers and room > 0:
+                layer = layers.pop()
+                moments = group[layer] = self._moments(layer, False)
+                moments.samples = samples
+                room -= moments.bytes_needed
+            with hooked(self._layers, record):
+                for batch in self._queue:
+                    self._data.run(self._data.dense, batch)
+            while group:
+                yield self._finish(*group.popitem())

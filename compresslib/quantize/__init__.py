@@ -1,0 +1,1 @@
+"""Tensors in, codes out. Nothing here knows about modules."""

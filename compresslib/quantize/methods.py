@@ -1,0 +1,62 @@
+"""The ways to store a layer."""
+
+from dataclasses import dataclass
+
+import torch
+
+MOST_CENTROIDS = 1 << 15
+MOST_BLOCK = 1 << 10
+# Rows are scaled to unit size, which suits float16; their scales need bfloat16's range.
+CODEBOOK_DTYPE = torch.float16
+SCALE_DTYPE = torch.bfloat16
+
+
+def code_bits(centroids: int) -> int:
+    return max(1, (centroids - 1).bit_length())
+
+
+@dataclass(frozen=True)
+class PQ:
+    """Product quantization: each `block` weights of a row become one of `centroids` codewords."""
+
+    block: int = 4
+    centroids: int = 256
+
+    def __post_init__(self) -> None:
+        for name, most in ("block", MOST_BLOCK), ("centroids", MOST_CENTROIDS):
+            value = getattr(self, name)
+            if type(value) is not int or not 1 <= value <= most:
+                raise ValueError(f"{name} must be a whole number from 1 to {most}, not {value!r}")
+
+    def __str__(self) -> str:
+        return f"PQ({self.block}, {self.centroids})"
+
+    @property
+    def rate(self) -> float:
+        """Bits of code for each weight."""
+        return code_bits(self.centroids) / self.block
+
+    def blocks(self, columns: int) -> int:
+        return -(-columns // self.block)
+
+    def stored_bytes(self, rows: int, columns: int) -> int:
+        codes = -(-rows * self.blocks(columns) * code_bits(self.centroids) // 8)
+        codebook = self.centroids * self.block * CODEBOOK_DTYPE.itemsize
+        return codes + codebook + rows * SCALE_DTYPE.itemsize
+
+
+@dataclass(frozen=True)
+class Dense:
+    """Leaves a layer as it is, or rounds it to a 16-bit `dtype` for storage."""
+
+    dtype: torch.dtype | None = None
+
+    def __post_init__(self) -> None:
+        if self.dtype not in (None, torch.float16, torch.bfloat16):
+            raise ValueError(f"dtype must be None, float16 or bfloat16, not {self.dtype!r}")
+
+    def __str__(self) -> str:
+        return "dense" if self.dtype is None else f"dense {str(self.dtype).removeprefix('torch.')}"
+
+
+Method = PQ | Dense

@@ -1,0 +1,83 @@
+"""Running means and covariances of a layer's inputs and outputs."""
+
+import torch
+from torch import Tensor
+
+_STRIP = 384
+_PENDING_ROWS = 2048
+_WIDEST_WHOLE = 8192
+_SEGMENT = 2880
+
+
+def segment_width(columns: int, alignment: int) -> int:
+    """Very wide layers keep covariances within segments only, or memory would grow as columns²."""
+    return columns if columns <= _WIDEST_WHOLE else -(-_SEGMENT // alignment) * alignment
+
+
+class Moments:
+    """Accumulates rows of inputs x, and optionally of the outputs y that they should give.
+
+    After `finish`, the attributes hold means and covariances in place of sums.
+    """
+
+    def __init__(self, columns: int, segment: int, outputs: int, device: torch.device) -> None:
+        self.columns, self.segment = columns, segment
+        self.samples = self.count = 0
+        widths = [min(segment, columns - start) for start in range(0, columns, segment)]
+        self.mean = torch.zeros(columns + outputs, device=device)  # of x, then of y
+        self.inputs = [torch.zeros(width, width, device=device) for width in widths]
+        self.cross = torch.zeros(outputs, columns, device=device)
+        self.output_variance = torch.zeros((), device=device)  # summed over outputs
+        self._origin: Tensor | None = None
+        self._pending: list[Tensor] = []
+        self._flushed = 0
+
+    @property
+    def bytes_needed(self) -> int:
+        return 4 * self.columns * (self.segment + _PENDING_ROWS)
+
+    def add(self, rows: Tensor, samples: int) -> None:
+        """Each row is an x followed by its y."""
+        self.samples += samples
+        self.count += len(rows)
+        self._pending.append(rows)
+        if self.count - self._flushed >= _PENDING_ROWS:
+            self._flush()
+
+    def _flush(self) -> None:
+        if self.count == self._flushed:
+            return
+        rows = torch.cat(self._pending).float()
+        self._pending, self._flushed = [], self.count
+        if self._origin is None:
+            # Sums about a first estimate of the mean do not cancel when the mean is taken off.
+            self._origin = rows.mean(0)
+        rows -= self._origin
+        self.mean += rows.sum(0)
+        inputs, outputs = rows[:, : self.columns], rows[:, self.columns :]
+        self.cross.addmm_(outputs.T, inputs)
+        self.output_variance += outputs.square().sum()
+        for sums, part in zip(self.inputs, inputs.split(self.segment, 1), strict=True):
+            for start in range(0, len(sums), _STRIP):  # the upper triangle, for half of the work
+                strip = slice(start, start + _STRIP)
+                sums[strip, start:].addmm_(part[:, strip].T, part[:, start:])
+
+    def finish(self, centred: bool) -> None:
+        """Turn the sums into covariances, or into raw second moments unless `centred`."""
+        self._flush()
+        assert self._origin is not None
+        offset = self.mean / self.count
+        self.mean = self._origin + offset
+        self.inputs = [(sums.triu() + sums.triu(1).T).div_(self.count) for sums in self.inputs]
+        self.cross /= self.count
+        self.output_variance /= self.count
+        self._add_outer(offset, -1)
+        if not centred:
+            self._add_outer(self.mean, 1)
+
+    def _add_outer(self, vector: Tensor, sign: int) -> None:
+        inputs, outputs = vector[: self.columns], vector[self.columns :]
+        for covariance, part in zip(self.inputs, inputs.split(self.segment), strict=True):
+            covariance.addr_(part, part, alpha=sign)
+        self.cross.addr_(outputs, inputs, alpha=sign)
+        self.output_variance += sign * outputs.square().sum()

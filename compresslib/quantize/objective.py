@@ -1,0 +1,96 @@
+"""What a layer's quantized weights should be close to, and in which sense."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .moments import Moments
+
+# With fewer rows than this, even the mean of the inputs is mostly noise.
+_FEWEST_ROWS = 8
+_ROWS_PER_COLUMN = 4
+
+
+def times(rows: Tensor, hessians: Sequence[Tensor]) -> Tensor:
+    """`rows` times the block-diagonal matrix of `hessians`; with none, the identity."""
+    if len(hessians) <= 1:
+        return rows @ hessians[0] if hessians else rows
+    parts = rows.split([len(hessian) for hessian in hessians], 1)
+    return torch.cat([part @ hessian for part, hessian in zip(parts, hessians, strict=True)], 1)
+
+
+@dataclass
+class Objective:
+    """Minimise the sum over rows r of (target_r - q_r) H (target_r - q_r)."""
+
+    target: Tensor
+    hessians: Sequence[Tensor] = ()  # H, as `times` takes it
+    damping: float = 0.0  # to add to its diagonal
+    samples: int = 0
+    silent_inputs: int = 0
+    # Where a bias can take up the mean error: the mean input, and what it should map to.
+    means: tuple[Tensor, Tensor] | None = None
+
+    def bias_shift(self, quantized: Tensor) -> Tensor:
+        if self.means is None:
+            return quantized.new_zeros(len(quantized))
+        return self.means[1] - quantized @ self.means[0]
+
+    def relative_error(self, quantized: Tensor) -> float:
+        """The root mean square of the output's error over that of the output."""
+        unit = self.target.abs().max().clamp_min(1e-30)
+        error, signal = (
+            (rows * times(rows, self.hessians)).sum()
+            for rows in ((self.target - quantized) / unit, self.target / unit)
+        )
+        return (error / signal.clamp_min(1e-30)).clamp_min(0).sqrt().item()
+
+
+def cholesky(covariance: Tensor, damping: float) -> Tensor:
+    """The lower factor after adding `damping`, or more where rounding left it indefinite."""
+    while True:
+        damped = covariance.clone()
+        damped.diagonal().add_(damping)
+        if damping > len(covariance):  # past this it dominates, so a failure is a real fault
+            return torch.linalg.cholesky(damped)
+        lower, failed = torch.linalg.cholesky_ex(damped)
+        if not failed:
+            return lower
+        damping *= 10
+
+
+def objective_from(weight: Tensor, moments: Moments, centred: bool) -> Objective:
+    """The objective for `weight` (rows, columns) on the inputs that `moments` has seen.
+
+    Where `moments` also holds the outputs of the dense model, without bias, the target moves to
+    undo the errors of the layers before. `centred` says that a bias will take up the mean error.
+    """
+    if moments.count < _FEWEST_ROWS:
+        return Objective(weight)
+    moments.finish(centred)
+    columns = weight.shape[1]
+    input_mean = moments.mean[:columns]
+    variances = torch.cat([covariance.diagonal() for covariance in moments.inputs])
+    if not (variances.isfinite().all() and moments.output_variance.isfinite()):
+        raise FloatingPointError("calibration gives it values that are NaN, infinite or too large")
+    silent = int((variances <= 1e-10 * input_mean.square()).sum())
+    if silent == columns:
+        return Objective(weight)
+    unit = variances.mean()
+    hessians = [covariance.div_(unit) for covariance in moments.inputs]
+
+    target, output_mean = weight, weight @ input_mean
+    scarcity = moments.segment / moments.count
+    scarce = scarcity * _ROWS_PER_COLUMN > 1
+    if len(moments.cross):
+        cross, mapped = moments.cross / unit, times(weight, hessians)
+        # Outputs that the inputs do not explain at all belong to other rows, as after a top-k.
+        if ((2 * cross - mapped) * weight).sum() > 0.05 * moments.output_variance / unit:
+            lower = cholesky(hessians[0], max(1.0, scarcity) if scarce else 0.05)
+            target = weight + torch.cholesky_solve((cross - mapped).T, lower).T
+            output_mean = moments.mean[columns:]
+    damping = 0.2 * max(1.0, scarcity) if scarce else 0.01
+    means = (input_mean, output_mean) if centred else None
+    return Objective(target, hessians, damping, moments.samples, silent, means)

@@ -1,0 +1,151 @@
+"""Saving a model, and loading it into a skeleton."""
+
+import math
+import os
+from collections import OrderedDict
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..nn.codebook import CodebookLayer
+from ..nn.notes import set_note
+from ..nn.swap import codebook_twin, codebook_type, replace
+from ..quantize.methods import PQ, code_bits
+from . import architectures, bits, container
+from .manifest import Entry, Manifest, describe, dtype_named, plain_options, qualified
+
+
+def _check_codes(indices: Tensor, centroids: int, name: str) -> None:
+    if indices.numel() and (indices.min() < 0 or indices.max() >= centroids):
+        raise ValueError(f"{name!r} holds a code beyond its codebook of {centroids}")
+
+
+def _encode(entry: Entry, source: Tensor | CodebookLayer) -> Tensor:
+    if isinstance(source, CodebookLayer):
+        indices = source.indices()
+        _check_codes(indices, source.method.centroids, entry.names[0])
+        return bits.pack(indices, int(entry.stored))
+    values = torch.empty(source.numel(), dtype=dtype_named(str(entry.stored)))
+    values.view(source.shape).copy_(source.detach())
+    return values.view(torch.uint8)
+
+
+def _decode(entry: Entry, data: Tensor) -> Tensor:
+    if isinstance(entry.stored, int):
+        return bits.unpack(data, math.prod(entry.shape), entry.stored).view(entry.shape)
+    values = torch.empty(math.prod(entry.shape), dtype=dtype_named(entry.stored))
+    values.view(torch.uint8).copy_(data)
+    tensor = values.view(entry.shape).to(dtype_named(entry.dtype))
+    return tensor.contiguous(memory_format=torch.channels_last) if entry.channels_last else tensor
+
+
+def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
+    """Write `model` losslessly. If that fails, a file that was already at `path` is left whole."""
+    manifest, sources = describe(model)
+    parts = [
+        _encode(entry, source) for entry, source in zip(manifest.tensors, sources, strict=True)
+    ]
+    container.write(Path(path), manifest, torch.cat([torch.empty(0, dtype=torch.uint8), *parts]))
+
+
+def _device_of(tensor: Tensor) -> torch.device:
+    return torch.device("cpu") if tensor.is_meta else tensor.device
+
+
+def _twins(manifest: Manifest, model: nn.Module) -> dict[nn.Module, CodebookLayer]:
+    """An empty codebook layer for each that the file holds, by the layer that it will replace."""
+    modules, twins = dict(model.named_modules()), {}
+    for name, spec in manifest.layers.items():
+        layer = modules.get(name)
+        kind = None if layer is None else codebook_type(layer)
+        if layer is None or kind is None or kind.dense_type.__name__ != spec.kind:
+            found = "nothing" if layer is None else f"a {type(layer).__name__}"
+            raise ValueError(f"the file has a {spec.kind} at {name!r}, and the model has {found}")
+        if (options := plain_options(kind.options_of(layer))) != spec.options:
+            raise ValueError(f"{name!r} has {spec.options} in the file, and {options} in the model")
+        twins[layer] = codebook_twin(layer, PQ(spec.block, spec.centroids), "meta", None)
+    return twins
+
+
+def _slots(model: nn.Module, twins: dict[nn.Module, CodebookLayer]) -> dict[str, Any]:
+    """What the model's state will hold after the swap: tensors, and for codes their layer."""
+    slots: dict[str, Any] = dict(model.state_dict(keep_vars=True))
+    for name, module in model.named_modules(remove_duplicate=False):
+        if twin := twins.get(module):
+            for key in module.state_dict():
+                del slots[qualified(name, key)]
+            slots |= twin.state_dict(prefix=qualified(name, ""), keep_vars=True)
+            slots[qualified(name, "codes")] = twin
+    return slots
+
+
+def _check_fit(manifest: Manifest, model: nn.Module, slots: dict[str, Any]) -> None:
+    entries = {name: entry for entry in manifest.tensors for name in entry.names}
+    for names, place in (entries.keys() - slots, "file"), (slots.keys() - entries, "model"):
+        if names:
+            raise ValueError(
+                f"{len(names)} tensors are only in the {place}, such as {min(names)!r}"
+            )
+    for name, slot in slots.items():
+        entry = entries[name]
+        coded = isinstance(slot, CodebookLayer)
+        shape = [slot.rows, slot.method.blocks(slot.columns)] if coded else list(slot.shape)
+        if entry.shape != shape:
+            raise ValueError(f"{name!r} is {entry.shape} in the file, and {shape} in the model")
+        if coded:
+            fitting = entry.stored == code_bits(slot.method.centroids)
+        else:
+            floating = dtype_named(entry.dtype).is_floating_point
+            fitting = isinstance(entry.stored, str) and floating == slot.is_floating_point()
+        if not fitting:
+            raise ValueError(f"{name!r} is stored as {entry.stored}, which does not suit the model")
+    for name, buffer in model.named_buffers():
+        if buffer.is_meta and name not in slots and name not in model.state_dict():
+            raise ValueError(
+                f"no file holds the buffer {name!r}, so it cannot be on the meta device"
+            )
+
+
+def load(path: str | os.PathLike[str], model: nn.Module | None = None) -> nn.Module:
+    """Fill `model` from the file, swapping in its compressed layers, and return it.
+
+    `model` may be on the meta device, and may be left out if the file names its architecture.
+    It is unchanged after an error. Tensors take the file's dtypes and the model's devices.
+    """
+    manifest, parts = container.read(Path(path))
+    if model is None:
+        root = manifest.notes.get("")
+        if root is None or "architecture" not in root.model:
+            raise ValueError(f"{path} does not name an architecture; pass the model to load into")
+        model = architectures.build(root.model["architecture"])
+    try:
+        twins = _twins(manifest, model)
+        slots = _slots(model, twins)
+        _check_fit(manifest, model, slots)
+    except ValueError as error:
+        raise ValueError(f"{path} does not fit this model: {error}") from None
+
+    for layer, twin in twins.items():
+        twin.to_empty(device=_device_of(next(layer.parameters())))
+    slots = _slots(model, twins)
+    state: Any = OrderedDict()
+    for entry, data in zip(manifest.tensors, parts, strict=True):
+        tensor, slot = _decode(entry, data), slots[entry.names[0]]
+        if isinstance(slot, CodebookLayer):
+            _check_codes(tensor, slot.method.centroids, entry.names[0])
+            slot.set_indices(tensor)
+            tensor = slot.codes
+        else:
+            tensor = tensor.to(_device_of(slot))
+            if isinstance(slot, nn.Parameter):  # one object for all of its names keeps it tied
+                tensor = nn.Parameter(tensor, slot.requires_grad)
+        state |= dict.fromkeys(entry.names, tensor)
+
+    model = replace(model, twins)
+    state._metadata = model.state_dict()._metadata  # type: ignore[attr-defined]
+    model.load_state_dict(state, assign=True)
+    for name, module in model.named_modules():
+        set_note(module, manifest.notes.get(name))
+    return model.eval() if manifest.eval_mode else model

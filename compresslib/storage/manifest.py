@@ -1,0 +1,140 @@
+"""The description of a model that heads its file: every tensor, codebook layer and note."""
+
+import json
+import math
+import zlib
+from dataclasses import asdict, dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..nn.codebook import CodebookLayer
+from ..nn.notes import Note, note_of
+from ..quantize.methods import code_bits
+from .bits import packed_bytes
+
+_MOST_BYTES = 64 << 20  # of JSON
+
+
+def qualified(module: str, name: str) -> str:
+    return f"{module}.{name}" if module else name
+
+
+def _dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
+
+
+def dtype_named(name: str) -> torch.dtype:
+    dtype = vars(torch).get(name)
+    if not isinstance(dtype, torch.dtype):
+        raise ValueError(f"{name!r} is not a dtype")
+    return dtype
+
+
+@dataclass
+class Entry:
+    """One tensor of the payload. For a layer's codes, `shape` is (rows, blocks)."""
+
+    names: list[str]  # several where it is shared
+    shape: list[int]
+    dtype: str  # in memory
+    stored: str | int  # a dtype, or the bits of each code
+    channels_last: bool = False
+    resident_bytes: int = 0  # of codes in memory, where kernels choose the layout
+
+    @property
+    def memory_bytes(self) -> int:
+        return self.resident_bytes or math.prod(self.shape) * dtype_named(self.dtype).itemsize
+
+    @property
+    def stored_bytes(self) -> int:
+        count = math.prod(self.shape)
+        if isinstance(self.stored, int):
+            return packed_bytes(count, self.stored)
+        return count * dtype_named(self.stored).itemsize
+
+
+@dataclass
+class LayerSpec:
+    """The constructor call of a codebook layer."""
+
+    kind: str
+    options: dict[str, Any]
+    block: int
+    centroids: int
+    weights: int  # how many it stands for
+
+
+@dataclass
+class Manifest:
+    tensors: list[Entry] = field(default_factory=list)
+    layers: dict[str, LayerSpec] = field(default_factory=dict)
+    notes: dict[str, Note] = field(default_factory=dict)
+    eval_mode: bool = False
+
+    def encode(self) -> bytes:
+        content = asdict(self)
+        for note in content["notes"].values():
+            note["precision"] = {name: _dtype_name(d) for name, d in note["precision"].items()}
+        return zlib.compress(json.dumps(content, separators=(",", ":")).encode(), 9)
+
+    @classmethod
+    def decode(cls, data: bytes) -> "Manifest":
+        content = json.loads(zlib.decompressobj().decompress(data, _MOST_BYTES))
+        for note in content["notes"].values():
+            note["precision"] = {name: dtype_named(d) for name, d in note["precision"].items()}
+        return cls(
+            [Entry(**entry) for entry in content["tensors"]],
+            {name: LayerSpec(**spec) for name, spec in content["layers"].items()},
+            {name: Note(**note) for name, note in content["notes"].items()},
+            content["eval_mode"],
+        )
+
+
+def plain_options(options: dict[str, Any]) -> dict[str, Any]:
+    """Constructor arguments as JSON gives them back."""
+    plain: dict[str, Any] = json.loads(json.dumps(options, default=int))
+    return plain
+
+
+def describe(model: nn.Module) -> tuple[Manifest, list[Tensor | CodebookLayer]]:
+    """The model's manifest, and for each entry its tensor, or the layer whose codes it is."""
+    manifest = Manifest(eval_mode=not model.training)
+    owners: dict[int, CodebookLayer] = {}
+    precision: dict[int, torch.dtype] = {}
+    for name, module in model.named_modules():
+        if note := note_of(module):
+            manifest.notes[name] = note
+            precision |= {id(getattr(module, key)): d for key, d in note.precision.items()}
+        if isinstance(module, CodebookLayer):
+            options, method = plain_options(module.options_of(module)), module.method
+            kind = module.dense_type.__name__
+            manifest.layers[name] = LayerSpec(
+                kind, options, method.block, method.centroids, module.rows * module.columns
+            )
+            owners[id(module.codes)] = module
+
+    entries: dict[int, Entry] = {}
+    sources: list[Tensor | CodebookLayer] = []
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if not isinstance(tensor, Tensor) or tensor.layout != torch.strided or tensor.is_quantized:
+            raise TypeError(f"cannot store {name!r}: a file holds ordinary dense tensors alone")
+        if id(tensor) in entries:
+            entries[id(tensor)].names.append(name)
+            continue
+        entry = Entry([name], list(tensor.shape), *[_dtype_name(tensor.dtype)] * 2)
+        if layer := owners.get(id(tensor)):
+            entry.shape = [layer.rows, layer.method.blocks(layer.columns)]
+            entry.stored = code_bits(layer.method.centroids)
+            entry.resident_bytes = tensor.nbytes
+        else:
+            narrow = precision.get(id(tensor))
+            if narrow and not tensor.is_meta and torch.equal(tensor.to(narrow).to(tensor), tensor):
+                entry.stored = _dtype_name(narrow)
+            in_place = tensor.is_contiguous(memory_format=torch.channels_last)
+            entry.channels_last = in_place and not tensor.is_contiguous()
+        entries[id(tensor)] = entry
+        sources.append(layer or tensor)
+    manifest.tensors = list(entries.values())
+    return manifest, sources
