@@ -2,10 +2,6 @@
 // few rows keep every thread busy and the result does not depend on the number of threads.
 #include <numeric>
 
-#ifdef __linux__
-#include <sys/mman.h>
-#endif
-
 #include "cpu/kl_tiles.h"
 #include "cpu/parallel.h"
 
@@ -16,7 +12,7 @@ using Kl = Formulas<Vector>;
 using Part = Kl::Part;
 
 constexpr int64_t kLogitsPerThread = 8192;  // fewer are not worth waking one
-constexpr int kFewClasses = 3 * kLanes;     // fewer fill the lanes of one row poorly
+constexpr int kFewClasses = 2 * kLanes;     // fewer fill the lanes of one row poorly
 
 // A team of one: each lane keeps to itself.
 struct Alone {
@@ -47,10 +43,9 @@ void store_rows(const Problem& problem, float* values, int64_t row, Floats lanes
   std::memcpy(values + row, &lanes, (problem.rows() - row) * sizeof(float));
 }
 
-// Which lanes of a view hold a row that counts.
-template <class View>
+// Which of kLanes rows from `row` on count.
 Ints kept_lanes(const Problem& problem, int64_t row) {
-  if (!problem.mask || View::kRows == 1) return simd::splat(-int32_t{problem.keeps(row)});
+  if (!problem.mask) return ~Ints{};
   Ints kept{};
   for (int lane = 0; lane < kLanes && row + lane < problem.rows(); ++lane) {
     kept[lane] = -int32_t{problem.mask[row + lane]};
@@ -68,12 +63,13 @@ bool keeps_any(const Problem& problem, int64_t row) {
 template <class View>
 struct Task {
   int64_t segment, first_row, first_class, end_class;
-  int views;
+  int view_count;
 
   static int64_t segments(const Problem& problem) {
     return std::max<int64_t>(problem.classes / View::kSegmentClasses, 1);
   }
 
+  int views() const { return View::kPanelViews == 1 ? 1 : view_count; }
   int64_t row(int view) const { return first_row + view * View::kRows; }
 
   // Calls body(view, first, count) for the `count` classes from `first` on of each tile.
@@ -81,7 +77,7 @@ struct Task {
   void each_tile(const Body& body) const {
     for (int64_t first = first_class; first < end_class; first += View::kTileClasses) {
       const int count = std::min<int64_t>(View::kTileClasses, end_class - first);
-      for (int view = 0; view < views; ++view) body(view, first, count);
+      for (int view = 0; view < views(); ++view) body(view, first, count);
     }
   }
 
@@ -92,55 +88,67 @@ struct Task {
         std::clamp<int64_t>(all_views * count / thread_count(), 1, View::kPanelViews);
     const int64_t length = problem.classes / count / kLanes * kLanes;
     const int64_t grain = kLogitsPerThread / (problem.classes / count * panel * View::kRows) + 1;
-    parallel_for(ceil_div(all_views, panel) * count, grain, [&](int64_t begin, int64_t end) {
-      [[maybe_unused]] const NoSubnormals scope;
-      for (int64_t index = begin; index < end; ++index) {
-        const int64_t segment = index % count, view = index / count * panel;
-        body(Task{segment, view * View::kRows, segment * length,
-                  segment + 1 < count ? (segment + 1) * length : problem.classes,
-                  static_cast<int>(std::min(panel, all_views - view))});
-      }
-    });
-  }
-};
-
-// A tile of each input.
-template <class View>
-struct Tiles {
-  Floats student[kTileVectors], teacher[kTileVectors];
-  int vectors;
-
-  Tiles(const View& student_view, const View& teacher_view, int64_t first, int count)
-      : vectors(ceil_div(count, View::kVectorClasses)) {
-    student_view.read(first, count, student);
-    teacher_view.read(first, count, teacher);
+    // Flattened, so that vectors stay in registers from one helper to the next.
+    parallel_for(ceil_div(all_views, panel) * count, grain,
+                 [&](int64_t begin, int64_t end) __attribute__((flatten)) {
+                   [[maybe_unused]] const NoSubnormals scope;
+                   for (int64_t index = begin; index < end; ++index) {
+                     const int64_t segment = index % count, view = index / count * panel;
+                     body(Task{segment, view * View::kRows, segment * length,
+                               segment + 1 < count ? (segment + 1) * length : problem.classes,
+                               static_cast<int>(std::min(panel, all_views - view))});
+                   }
+                 });
   }
 };
 
 template <class View>
-Part with_tile(const Kl kl, Part part, const View& student, const View& teacher, int64_t first,
-               int count, bool fresh, bool share_anchors) {
-  Tiles tiles(student, teacher, first, count);
-  View::blank_repeats(count, tiles.student);
-  View::blank_repeats(count, tiles.teacher);
-  Floats teacher_top = Kl::lowest(), student_top = Kl::lowest();
-  for (int vector = 0; vector < tiles.vectors; ++vector) {
-    teacher_top = Vector::max(tiles.teacher[vector], teacher_top);
-    student_top = Vector::max(tiles.student[vector], student_top);
+const float* read_tile(const View& view, int64_t first, int count, Buffer& buffer) {
+  float* tile = view.place(first, buffer);
+  view.read(first, count, tile);
+  return tile;
+}
+
+// Per lane. Two running maxima, because one would wait on itself.
+Floats maxima(const float* tile, int floats) {
+  Floats even = Kl::lowest(), odd = Kl::lowest();
+  for (int start = 0; start + 2 * kLanes <= floats; start += 2 * kLanes) {
+    even = Vector::max(simd::load(tile + start), even);
+    odd = Vector::max(simd::load(tile + start + kLanes), odd);
   }
-  if (share_anchors) teacher_top = Lanes::max(teacher_top), student_top = Lanes::max(student_top);
+  if (floats / kLanes % 2)
+    even = Vector::max(simd::load(tile + (floats / kLanes - 1) * kLanes), even);
+  return Vector::max(simd::load(tile + floats - kLanes), Vector::max(even, odd));
+}
+
+template <class View>
+Part with_tile(const Problem& problem, const Kl kl, Part part, int64_t row, int64_t first,
+               int count, bool fresh) {
+  const View student_view(problem, problem.student, row),
+      teacher_view(problem, problem.teacher, row);
+  Buffer buffers[2];
+  const float* student = read_tile(student_view, first, count, buffers[0]);
+  const float* teacher = read_tile(teacher_view, first, count, buffers[1]);
+  const int floats = count * View::kRows;
+  Floats teacher_top = maxima(teacher, floats), student_top = maxima(student, floats);
+  if (is_short<View>(problem))
+    teacher_top = Lanes::max(teacher_top), student_top = Lanes::max(student_top);
   // Summed apart from the running totals, whose rounding would swallow small terms.
   Part sums = Kl::empty(teacher_top, student_top);
   if (!fresh) {
     part = kl.raised(part, teacher_top, student_top);
     sums.teacher_anchor = part.teacher_anchor, sums.student_anchor = part.student_anchor;
   }
-  const Lookahead next_student = student.after(first), next_teacher = teacher.after(first);
-  for (int vector = 0; vector < tiles.vectors; ++vector) {
-    next_student.fetch(vector);
-    next_teacher.fetch(vector);
-    kl.add(sums, tiles.teacher[vector], tiles.student[vector]);
-  }
+  Lookahead next_student = student_view.after(first), next_teacher = teacher_view.after(first);
+  each_vector(floats, [&](int start, int repeats) {
+    next_student.fetch_vector();
+    next_teacher.fetch_vector();
+    const auto load = [&](const float* tile) {
+      if (!repeats) return simd::load(tile + start);
+      return lane_numbers() < repeats ? simd::splat(-kInfinity) : simd::load(tile + start);
+    };
+    kl.add(sums, load(teacher), load(student));
+  });
   return {sums.teacher_anchor,
           sums.student_anchor,
           sums.teacher_mass + part.teacher_mass,
@@ -152,25 +160,20 @@ Part with_tile(const Kl kl, Part part, const View& student, const View& teacher,
 // Calls done(row, part) for each view of a task.
 template <class View, class Done>
 void summarize(const Problem& problem, const Kl& kl, const Task<View>& task, const Done& done) {
-  View students[View::kPanelViews], teachers[View::kPanelViews];
   Part parts[View::kPanelViews];
-  for (int view = 0; view < task.views; ++view) {
-    students[view] = View(problem, problem.student, task.row(view));
-    teachers[view] = View(problem, problem.teacher, task.row(view));
-    parts[view] = Kl::empty();
-  }
+  std::fill_n(parts, task.views(), Kl::empty());
   task.each_tile([&](int view, int64_t first, int count) {
     if (!keeps_any<View>(problem, task.row(view))) return;
-    parts[view] = with_tile(kl, parts[view], students[view], teachers[view], first, count,
-                            first == task.first_class, is_short<View>(problem));
+    parts[view] = with_tile<View>(problem, kl, parts[view], task.row(view), first, count,
+                                  first == task.first_class);
   });
-  for (int view = 0; view < task.views; ++view) done(task.row(view), parts[view]);
+  for (int view = 0; view < task.views(); ++view) done(task.row(view), parts[view]);
 }
 
 // Ends kLanes rows from `row` on.
 void finish_rows(const Problem& problem, const Kl& kl, const Part& part, int64_t row, float* loss) {
   const Row<Floats> result = kl.finished(part);
-  const Ints kept = kept_lanes<AcrossRows>(problem, row);
+  const Ints kept = kept_lanes(problem, row);
   for (int which = 0; which < kStatistics; ++which) {
     store_rows(problem, problem.plane(which), row, kept ? result.statistics[which] : Floats{});
   }
@@ -225,72 +228,55 @@ void forward_by(Context& context, const Problem& problem, float* loss) {
   });
 }
 
-template <class View>
+// Writes one tile of one input's gradient.
+template <Floats Kl::Slopes::* kSide, class View>
 void differentiate(const Problem& problem, const Kl kl, const Gradients& gradients,
-                   const Task<View>& task) {
-  struct State {
-    View student, teacher, student_gradient, teacher_gradient;
-    Row<Floats> row;
-    Floats scale;
-    Ints kept;
-  } states[View::kPanelViews];
-  for (int view = 0; view < task.views; ++view) {
-    const int64_t row = task.row(view);
-    const auto lanes_of = [&](const float* values) {
-      return View::kRows == 1 ? simd::splat(values[row]) : load_rows(problem, values, row);
-    };
-    State& state = states[view];
-    state.student = View(problem, problem.student, row);
-    state.teacher = View(problem, problem.teacher, row);
-    if (gradients.student.data) state.student_gradient = View(problem, gradients.student, row);
-    if (gradients.teacher.data) state.teacher_gradient = View(problem, gradients.teacher, row);
-    for (int which = 0; which < kStatistics; ++which) {
-      state.row.statistics[which] = lanes_of(problem.plane(which));
-    }
-    state.scale = problem.reduced() ? simd::splat(gradients.scale(problem, row))
-                                    : lanes_of(gradients.upstream) * problem.temperature;
-    state.kept = kept_lanes<View>(problem, row);
+                   const View& target, int64_t row, int64_t first, int count) {
+  Buffer buffers[3];
+  float* tile = target.place(first, buffers[0]);
+  const int floats = count * View::kRows;
+  if (!keeps_any<View>(problem, row)) {
+    each_vector(floats, [&](int start, int) { simd::store(tile + start, Floats{}); });
+    return target.write(first, count, tile);
   }
-  task.each_tile([&](int view, int64_t first, int count) {
-    const State& state = states[view];
-    const bool any = keeps_any<View>(problem, task.row(view));
-    const Tiles tiles(state.student, state.teacher, first, any ? count : 0);
-    const auto write = [&](const View& target,
-                           Floats Kl::Slopes::* side) __attribute__((always_inline)) {
-      const Lookahead ahead[] = {state.student.after(first), state.teacher.after(first),
-                                 target.after(first)};
-      Floats values[kTileVectors];
-      if (!any) std::fill_n(values, ceil_div(count, View::kVectorClasses), Floats{});
-      for (int vector = 0; vector < tiles.vectors; ++vector) {
-        for (const Lookahead& next : ahead) next.fetch(vector);
-        const Floats slope =
-            kl.slopes(state.row, tiles.teacher[vector], tiles.student[vector]).*side;
-        values[vector] = Floats(Ints(slope * state.scale) & state.kept);
-      }
-      target.write(first, count, values);
-    };
-    if (gradients.student.data) write(state.student_gradient, &Kl::Slopes::student);
-    if (gradients.teacher.data) write(state.teacher_gradient, &Kl::Slopes::teacher);
+  const View student_view(problem, problem.student, row),
+      teacher_view(problem, problem.teacher, row);
+  const float* student = read_tile(student_view, first, count, buffers[1]);
+  const float* teacher = read_tile(teacher_view, first, count, buffers[2]);
+  const auto lanes_of = [&](const float* values) {
+    return View::kRows == 1 ? simd::splat(values[row]) : load_rows(problem, values, row);
+  };
+  Row<Floats> known;
+  for (int which = 0; which < kStatistics; ++which)
+    known.statistics[which] = lanes_of(problem.plane(which));
+  const Floats scale = problem.reduced() ? simd::splat(gradients.scale(problem, row))
+                                         : lanes_of(gradients.upstream) * problem.temperature;
+  const Ints kept = View::kRows == 1 ? ~Ints{} : kept_lanes(problem, row);
+  Lookahead ahead[] = {student_view.after(first), teacher_view.after(first), target.after(first)};
+  each_vector(floats, [&](int start, int) {
+    for (Lookahead& next : ahead) next.fetch_vector();
+    const auto slopes = kl.slopes(known, simd::load(teacher + start), simd::load(student + start));
+    simd::store(tile + start, Floats(Ints(slopes.*kSide * scale) & kept));
   });
-}
-
-// A large gradient is fresh memory. Faulting it in 4 KiB at a time takes longer than both passes.
-void prefer_huge_pages([[maybe_unused]] const Logits& gradient, [[maybe_unused]] int64_t count) {
-#ifdef MADV_HUGEPAGE
-  constexpr int64_t kHugePage = 2 << 20;
-  const int64_t start = reinterpret_cast<intptr_t>(gradient.data);
-  const int64_t begin = round_up(start, kHugePage);
-  const int64_t end = (start + count * element_bytes(gradient)) / kHugePage * kHugePage;
-  if (gradient.data && begin < end)
-    madvise(reinterpret_cast<void*>(begin), end - begin, MADV_HUGEPAGE);
-#endif
+  target.write(first, count, tile);
 }
 
 template <class View>
 void backward_by(const Problem& problem, const Gradients& gradients) {
   const Kl kl(problem.temperature);
-  Task<View>::run_all(problem,
-                      [&](const Task<View>& task) { differentiate(problem, kl, gradients, task); });
+  Task<View>::run_all(problem, [&](const Task<View>& task) {
+    task.each_tile([&](int view, int64_t first, int count) {
+      const int64_t row = task.row(view);
+      if (gradients.student.data) {
+        differentiate<&Kl::Slopes::student>(
+            problem, kl, gradients, View(problem, gradients.student, row), row, first, count);
+      }
+      if (gradients.teacher.data) {
+        differentiate<&Kl::Slopes::teacher>(
+            problem, kl, gradients, View(problem, gradients.teacher, row), row, first, count);
+      }
+    });
+  });
 }
 
 }  // namespace
@@ -309,8 +295,6 @@ void forward(Context& context, const Problem& problem, float* loss) {
 }
 
 void backward(Context&, const Problem& problem, const Gradients& gradients) {
-  prefer_huge_pages(gradients.student, problem.rows() * problem.classes);
-  prefer_huge_pages(gradients.teacher, problem.rows() * problem.classes);
   (goes_along_rows(problem) ? backward_by<AlongRow> : backward_by<AcrossRows>)(problem, gradients);
 }
 

@@ -1,5 +1,5 @@
-// Moves logits of any type and layout to and from float32 tiles that stay in the L1 cache, so that
-// the arithmetic exists once. A vector holds either one row's classes, or one class of many rows.
+// Shows logits of any type and layout as tiles of consecutive floats, so that the arithmetic exists
+// once. A vector of a tile holds either one row's classes, or one class of many rows.
 #pragma once
 
 #include <algorithm>
@@ -9,7 +9,24 @@
 
 namespace compresslib::kl {
 
-constexpr int kTileVectors = 64;
+constexpr int kTileFloats = 1024;
+
+// Room for a tile that has to be converted, small enough to stay in the L1 cache.
+class Buffer {
+ public:
+  float* tile() { return floats_ + kLanes; }
+
+ private:
+  alignas(64) float floats_[kLanes + kTileFloats];
+};
+
+// Calls body(start, repeats) for each vector of a tile. A last, partial one steps back to end with
+// the tile, so its first `repeats` lanes were visited before, maybe in the tile before.
+template <class Body>
+void each_vector(int floats, const Body& body) {
+  for (int start = 0; start + kLanes <= floats; start += kLanes) body(start, 0);
+  if (const int rest = floats % kLanes) body(floats - kLanes, kLanes - rest);
+}
 
 inline int element_bytes(const Logits& logits) { return logits.dtype == Dtype::float32 ? 4 : 2; }
 
@@ -45,64 +62,63 @@ inline Ints lane_numbers() {
   }(std::make_index_sequence<kLanes>{});
 }
 
-// The start of a later tile. Fetching it during the arithmetic on this one hides its latency.
-struct Lookahead {
-  uintptr_t address;
-  int64_t step;
+// A later tile. Fetching it during the arithmetic on this one hides the memory's latency.
+class Lookahead {
+ public:
+  Lookahead(const Logits& logits, int64_t offset, int64_t vector_stride)
+      : address_(reinterpret_cast<uintptr_t>(logits.data) + offset * element_bytes(logits)),
+        step_(vector_stride * element_bytes(logits)) {}
 
-  Lookahead(const Logits& logits, int64_t offset, int64_t vector_stride) {
-    const int bytes = element_bytes(logits);
-    address = reinterpret_cast<uintptr_t>(logits.data) + offset * bytes;
-    step = vector_stride * bytes;
+  void fetch_vector() {
+    __builtin_prefetch(reinterpret_cast<const void*>(address_));
+    address_ += step_;
   }
 
-  void fetch(int vector) const {
-    __builtin_prefetch(reinterpret_cast<const void*>(address + vector * step), 0, 2);
-  }
+ private:
+  uintptr_t address_;
+  int64_t step_;
 };
 
 // One row of a tensor, its classes in the lanes. The row has at least kLanes of them.
 class AlongRow {
  public:
-  static constexpr int kRows = 1, kVectorClasses = kLanes;
-  static constexpr int kTileClasses = kTileVectors * kLanes;
+  static constexpr int kRows = 1;
+  static constexpr int kTileClasses = kTileFloats;
   static constexpr int kSegmentClasses = 512 * kLanes;
   static constexpr int kPanelViews = 1;
 
-  AlongRow() = default;
   AlongRow(const Problem& problem, const Logits& logits, int64_t row)
       : logits_(&logits),
         offset_(logits.offset(row / problem.inner, row % problem.inner)),
         stride_(problem.class_stride) {}
 
-  // Reads `count` classes from `first` on. A last, partial vector steps back to end with them.
-  void read(int64_t first, int count, Floats* tile) const {
-    with_format(logits_->dtype, [&, stride = stride_]<class Format>(Format) {
+  // Where the tile that begins at class `first` is: in the tensor itself, if that will do.
+  float* place(int64_t first, Buffer& buffer) const {
+    return in_place() ? at<Format<Dtype::float32>>(first) : buffer.tile();
+  }
+
+  void read(int64_t first, int count, float* tile) const {
+    if (in_place()) return;
+    with_format(logits_->dtype, [&]<class Format>(Format) {
       const auto* source = at<Format>(first);
-      each_vector(count, [&](int vector, int start) {
-        tile[vector] = stride == 1 ? load_packed<Format>(source + start)
-                                   : gather<Format>(source + start * stride,
-                                                    [&](int lane) { return lane * stride; });
+      each_vector(count, [=, stride = stride_](int start, int) {
+        const auto offset = [&](int lane) { return (start + lane) * stride; };
+        simd::store(tile + start, stride == 1 ? load_packed<Format>(source + start)
+                                              : gather<Format>(source, offset));
       });
     });
   }
 
-  void write(int64_t first, int count, const Floats* tile) const {
-    with_format(logits_->dtype, [&, stride = stride_]<class Format>(Format) {
+  void write(int64_t first, int count, const float* tile) const {
+    if (in_place()) return;
+    with_format(logits_->dtype, [&]<class Format>(Format) {
       auto* target = at<Format>(first);
-      each_vector(count, [&](int vector, int start) {
-        if (stride == 1) return store_packed<Format>(target + start, tile[vector]);
-        scatter<Format>(target + start * stride, tile[vector], kLanes,
-                        [&](int lane) { return lane * stride; });
+      each_vector(count, [=, stride = stride_](int start, int) {
+        const Floats values = simd::load(tile + start);
+        if (stride == 1) return store_packed<Format>(target + start, values);
+        scatter<Format>(target, values, kLanes, [&](int lane) { return (start + lane) * stride; });
       });
     });
-  }
-
-  // Puts -inf where `read` repeated a class.
-  static void blank_repeats(int count, Floats* tile) {
-    if (count % kLanes == 0) return;
-    Floats& last = tile[count / kLanes];
-    last = lane_numbers() < kLanes - count % kLanes ? simd::splat(-kInfinity) : last;
   }
 
   Lookahead after(int64_t first) const {
@@ -110,15 +126,11 @@ class AlongRow {
   }
 
  private:
+  bool in_place() const { return stride_ == 1 && logits_->dtype == Dtype::float32; }
+
   template <class Format>
   typename Format::Bits* at(int64_t index) const {
     return static_cast<typename Format::Bits*>(logits_->data) + offset_ + index * stride_;
-  }
-
-  template <class Body>
-  static void each_vector(int count, const Body& body) {
-    for (int vector = 0; vector < count / kLanes; ++vector) body(vector, vector * kLanes);
-    if (count % kLanes) body(count / kLanes, count - kLanes);
   }
 
   const Logits* logits_;
@@ -128,13 +140,12 @@ class AlongRow {
 // Consecutive rows of a tensor, one in each lane. Lanes beyond the last row repeat it.
 class AcrossRows {
  public:
-  static constexpr int kRows = kLanes, kVectorClasses = 1;
+  static constexpr int kRows = kLanes;
   static constexpr int kTileClasses = 32;
   static constexpr int kSegmentClasses = 512;
   // Neighbouring views take each tile in turn, because they share cache lines and pages.
   static constexpr int kPanelViews = 256 / kLanes;
 
-  AcrossRows() = default;
   AcrossRows(const Problem& problem, const Logits& logits, int64_t row)
       : logits_(&logits),
         stride_(problem.class_stride),
@@ -147,34 +158,38 @@ class AcrossRows {
     }
   }
 
-  void read(int64_t first, int count, Floats* tile) const {
-    with_format(logits_->dtype, [&]<class Format>(Format) {
+  float* place(int64_t, Buffer& buffer) const { return buffer.tile(); }
+
+  void read(int64_t first, int count, float* tile) const {
+    with_format(logits_->dtype, [&, stride = stride_, packed = packed_]<class Format>(Format) {
       const auto* source = at<Format>(first);
-      for (int vector = 0; vector < count; ++vector, source += stride_) {
-        tile[vector] = packed_ ? load_packed<Format>(source + offsets_[0])
-                               : gather<Format>(source, [&](int lane) { return offsets_[lane]; });
+      for (int vector = 0; vector < count; ++vector, source += stride) {
+        simd::store(tile + vector * kLanes,
+                    packed ? load_packed<Format>(source + offsets_[0])
+                           : gather<Format>(source, [&](int lane) { return offsets_[lane]; }));
       }
     });
   }
 
-  void write(int64_t first, int count, const Floats* tile) const {
-    with_format(logits_->dtype, [&]<class Format>(Format) {
+  void write(int64_t first, int count, const float* tile) const {
+    with_format(logits_->dtype, [&, stride = stride_, packed = packed_]<class Format>(Format) {
       auto* target = at<Format>(first);
-      for (int vector = 0; vector < count; ++vector, target += stride_) {
-        if (packed_) {
-          store_packed<Format>(target + offsets_[0], tile[vector]);
+      for (int vector = 0; vector < count; ++vector, target += stride) {
+        const Floats values = simd::load(tile + vector * kLanes);
+        if (packed) {
+          store_packed<Format>(target + offsets_[0], values);
         } else {
-          scatter<Format>(target, tile[vector], rows_, [&](int lane) { return offsets_[lane]; });
+          scatter<Format>(target, values, rows_, [&](int lane) { return offsets_[lane]; });
         }
       }
     });
   }
 
-  static void blank_repeats(int, Floats*) {}
-
   Lookahead after(int64_t first) const {
-    if (stride_ == 1) return {*logits_, offsets_[kLanes - 1] + kTileClasses * kLanes, kLanes};
-    return {*logits_, offsets_[0] + first * stride_ + 2 * kLanes, stride_};
+    if (stride_ == 1) return {*logits_, offsets_[kLanes - 1] + kTileFloats, kLanes};
+    // Memory runs on into the next tile if a panel spans the inner axes, and else along them.
+    const int64_t ahead = stride_ <= kPanelViews * kLanes ? kTileClasses * stride_ : 32;
+    return {*logits_, offsets_[0] + first * stride_ + ahead, stride_};
   }
 
  private:

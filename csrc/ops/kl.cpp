@@ -6,6 +6,11 @@
 
 #include "ops/backend.h"
 
+#if defined(__linux__) && !defined(COMPRESSLIB_CUDA)
+#include "ops/kl_pages.h"
+#define COMPRESSLIB_REUSE_PAGES
+#endif
+
 namespace compresslib::kl {
 namespace {
 
@@ -29,6 +34,14 @@ std::optional<int64_t> joint_stride(const Tensor& tensor, int64_t begin, int64_t
     count *= sizes[axis];
   }
   return stride;
+}
+
+Tensor empty_gradient(const Tensor& input) {
+#ifdef COMPRESSLIB_REUSE_PAGES
+  const int64_t bytes = input.numel() * input.element_size();
+  if (bytes >= Pages::kFewestBytes) return Pages::empty_like(input, bytes);
+#endif
+  return torch::stable::new_empty(input, input.sizes());
 }
 
 // The arguments that both ops share, checked and seen as (outer, inner) rows of classes.
@@ -78,7 +91,7 @@ class Inputs {
   // A contiguous tensor for the gradient of an input, or an empty one.
   std::pair<Tensor, Logits> gradient(const Call& call, const Tensor& input, bool wanted) const {
     if (!wanted) return {call.empty({0}, input.scalar_type()), Logits{}};
-    const Tensor tensor = torch::stable::new_empty(input, shape_);
+    const Tensor tensor = empty_gradient(input);
     return {tensor,
             {tensor.data_ptr(), floating_dtype(input, "logits"), problem.inner * problem.classes,
              problem.class_stride == 1 ? problem.classes : 1}};

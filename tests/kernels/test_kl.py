@@ -412,6 +412,18 @@ def test_enough_work_for_every_thread(device, shape):
 
 
 @pytest.mark.slow
+def test_large_gradients_reuse_only_memory_that_was_freed():
+    student, teacher = pair(600, 8000, device="cpu")
+    held = run(distill_kl, student, teacher)
+    copies = [result.clone() for result in held]
+    for rows in (600, 550, 600):
+        results = run(distill_kl, teacher[:rows], student[:rows], reduction="sum")
+        expected = student[:rows].softmax(1).neg_().add_(teacher[:rows].softmax(1))
+        torch.testing.assert_close(results[1], expected)
+    torch.testing.assert_close(held, copies, rtol=0, atol=0)
+
+
+@pytest.mark.slow
 def test_offsets_beyond_32_bits(device):
     # Only the pages that are touched take memory on a CPU.
     storage = torch.empty(2**31 + 2000, dtype=torch.bfloat16, device=device)
