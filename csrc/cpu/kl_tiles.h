@@ -9,6 +9,9 @@
 
 namespace compresslib::kl {
 
+using simd::Format;
+using simd::with_format;
+
 constexpr int kTileFloats = 1024;
 
 // Room for a tile that has to be converted, small enough to stay in the L1 cache.

@@ -1,18 +1,16 @@
-// Exponentials, logarithms and 16-bit floats on every tier.
+// Exponentials, logarithms and reductions of vectors, on every tier.
 #pragma once
 
 #include <utility>
 
-#include "api/context.h"
-#include "cpu/simd.h"
+#include "cpu/formats.h"
 
 namespace compresslib::kl {
 
 using simd::Floats;
 using simd::Ints;
 using simd::kLanes;
-using Words = uint32_t __attribute__((vector_size(4 * kLanes)));
-using Shorts = uint16_t __attribute__((vector_size(2 * kLanes)));
+using simd::Words;
 
 struct Vector {
   using Value = Floats;
@@ -72,78 +70,6 @@ struct Lanes {
     return values;
   }
 };
-
-// A stored type: its Bits, and a vector of them Packed, to and from float32. Rounding is to even.
-template <Dtype>
-struct Format {
-  using Bits = float;
-  using Packed = Floats;
-  static Floats widen(Floats values) { return values; }
-  static Floats narrow(Floats values) { return values; }
-};
-
-template <>
-struct Format<Dtype::bfloat16> {
-  using Bits = uint16_t;
-  using Packed = Shorts;
-
-  static Floats widen(Shorts bits) {
-    // The compiler would convert half a vector at a time.
-#if defined(__AVX512F__)
-    return Floats(Words(_mm512_maskz_cvtepu16_epi32(0xffff, __m256i(bits))) << 16);
-#elif defined(__AVX2__)
-    return Floats(Words(_mm256_cvtepu16_epi32(__m128i(bits))) << 16);
-#else
-    return Floats(__builtin_convertvector(bits, Words) << 16);
-#endif
-  }
-
-  static Shorts narrow(Floats values) {
-    const Words bits = Words(values), rounded = bits + 0x7fff + (bits >> 16 & 1);
-    return __builtin_convertvector((values == values ? rounded : bits) >> 16, Shorts);
-  }
-};
-
-template <>
-struct Format<Dtype::float16> {
-  using Bits = uint16_t;
-  using Packed = Shorts;
-
-#if defined(__AVX512F__)
-  static Floats widen(Shorts bits) { return _mm512_maskz_cvtph_ps(0xffff, __m256i(bits)); }
-  static Shorts narrow(Floats values) { return Shorts(_mm512_maskz_cvtps_ph(0xffff, values, 0)); }
-#elif defined(__AVX2__)
-  static Floats widen(Shorts bits) { return _mm256_cvtph_ps(__m128i(bits)); }
-  static Shorts narrow(Floats values) { return Shorts(_mm256_cvtps_ph(values, 0)); }
-#else
-  static constexpr uint32_t kRebias = (127 - 15) << 23;
-
-  static Floats widen(Shorts bits) {
-    const Words wide = __builtin_convertvector(bits, Words), size = wide & 0x7fff;
-    const Words subnormal = Words(__builtin_convertvector(Ints(size), Floats) * 0x1p-24f);
-    Words result = size < 0x400 ? subnormal : (size << 13) + kRebias;
-    result = size >= 0x7c00 ? result + kRebias : result;
-    return Floats(result | (wide & 0x8000) << 16);
-  }
-
-  static Shorts narrow(Floats values) {
-    const Floats size = Vector::abs(values);
-    const Words bits = Words(size), normal = (bits - kRebias + 0xfff + (bits >> 13 & 1)) >> 13;
-    // The last place of 0.5 is that of a subnormal.
-    Words result = size < 0x1p-14f ? Words(size + 0.5f) & 0x7ff : normal;
-    result = size < 65520.f ? result : size == size ? Words{} + 0x7c00 : Words{} + 0x7e00;
-    return __builtin_convertvector(result | (Words(values) >> 16 & 0x8000), Shorts);
-  }
-#endif
-};
-
-// Calls body with the Format that dtype names.
-template <class Body>
-auto with_format(Dtype dtype, const Body& body) {
-  if (dtype == Dtype::float16) return body(Format<Dtype::float16>{});
-  if (dtype == Dtype::bfloat16) return body(Format<Dtype::bfloat16>{});
-  return body(Format<Dtype::float32>{});
-}
 
 // While it lives, this thread treats subnormal floats as zero. They are common among the masses of
 // unlikely classes, and each costs some x86 processors over a hundred cycles.
