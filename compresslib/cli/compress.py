@@ -13,7 +13,6 @@ import typer
 from ..pipeline.calibration import INPUT_SHARE
 from ..pipeline.compress import run
 from ..pipeline.planner import Request
-from ..pipeline.progress import Progress
 from ..pipeline.report import report
 from ..pipeline.sizes import parse_size
 from ..storage.files import save
@@ -51,9 +50,7 @@ def _normalisation(mean: str | None, std: str | None) -> dict[str, list[float]]:
 def compress(
     model: Annotated[
         str,
-        typer.Argument(
-            help="A timm id or folder, torchvision/NAME, or package.module:factory."
-        ),
+        typer.Argument(help="A timm id or folder, torchvision/NAME, or package.module:factory."),
     ],
     output: Annotated[Path, typer.Option("--output", "-o", help="The file to write.")],
     data: Annotated[Path | None, typer.Option(help="A folder of calibration images.")] = None,
@@ -108,7 +105,7 @@ def compress(
             ratio=ratio,
             seed=seed,
             memory=memory,
-            progress=Progress(update),
+            progress=update,
             facts=facts | {"offered": len(paths)},
         )
         small = run(request)

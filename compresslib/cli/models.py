@@ -69,8 +69,12 @@ def _torchvision(name: str, weights: dict[str, Any] | None) -> Source:
     if name not in models.list_models(models):
         raise ValueError(f"torchvision has no image classifier named {name!r}")
     default = models.get_model_weights(name).DEFAULT
-    # A fine-tuned model's last tensor is its classifier's, and gives the number of classes.
-    classes = 1000 if weights is None else len(list(weights.values())[-1])
+    classes = 1000
+    if weights:  # the last tensor is the classifier's, which fine-tuning may have resized
+        last = list(models.get_model(name).state_dict())[-1]
+        classes = next(
+            (len(t) for key, t in weights.items() if key.removeprefix("module.") == last), classes
+        )
     model = models.get_model(
         name, weights=default if weights is None else None, num_classes=classes
     )

@@ -15,9 +15,9 @@ from ..quantize.pq import Quantized, quantize, quantize_exactly
 from .batches import Forward, device_of
 from .calibration import DEFAULT_MEMORY
 from .draft import short
-from .layers import Layer
+from .layers import Layer, find_layers
 from .planner import Planner, Request
-from .progress import Callback, Progress, layer_shares
+from .progress import Callback, layer_shares
 from .report import Report, report
 from .rules import Rules
 from .suspension import neutral_modes
@@ -51,7 +51,7 @@ def _quantize_layers(planner: Planner, choices: dict[Layer, Option], result: nn.
             else:
                 methods[layer] = option.method
 
-    data, progress = planner.data, planner.request.progress
+    data, progress = planner.data, planner.progress
     objectives: Iterable[tuple[Layer, Objective]]
     if data is None:
         objectives = ((layer, Objective(layer.matrix())) for layer in methods)
@@ -89,15 +89,14 @@ def _quantize_layers(planner: Planner, choices: dict[Layer, Option], result: nn.
 
 
 def run(request: Request, plan_only: bool = False) -> nn.Module:
-    if not isinstance(request.model, nn.Module):
-        raise TypeError(f"the model must be a torch.nn.Module, not {type(request.model).__name__}")
+    layers = find_layers(request.model)
     with neutral_modes(device_of(request.model)):
-        planner = Planner(request)
+        planner = Planner(request, layers)
         choices = planner.choose()
         result = planner.draft(choices)
         if not plan_only:
             _quantize_layers(planner, choices, result)
-    request.progress.advance("Done", 1)
+    planner.progress.advance("Done", 1)
     return freeze(result)
 
 
@@ -129,7 +128,7 @@ def compress(
         memory: The cap on calibration data and activations. Past it, a seeded subset is used.
         progress: Called with the current step and the fraction of the job that is done.
     """
-    return run(Request(**locals() | {"progress": Progress(progress)}))
+    return run(Request(**locals()))
 
 
 def plan(
@@ -146,4 +145,4 @@ def plan(
     progress: Callback | None = None,
 ) -> Report:
     """The report that `compress` aims for with the same arguments, from its trials alone."""
-    return report(run(Request(**locals() | {"progress": Progress(progress)}), plan_only=True))
+    return report(run(Request(**locals()), plan_only=True))

@@ -80,6 +80,8 @@ def names_by_module(model: nn.Module) -> dict[nn.Module, list[str]]:
 
 
 def find_layers(model: nn.Module) -> list[Layer]:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
     for name, parameter in model.named_parameters():
         if parameter.is_meta or nn.parameter.is_lazy(parameter):
             raise ValueError(f"{name!r} has no values yet: it is lazy or on the meta device")

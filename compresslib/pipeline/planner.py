@@ -17,10 +17,10 @@ from ..storage.architectures import identify
 from .batches import Forward, device_of, samples_in
 from .calibration import Calibration
 from .draft import bytes_needed, draft, halvable_norms
-from .layers import Layer, find_layers
+from .layers import Layer
 from .options import Menu, Trials, fixed_option
 from .pricing import price
-from .progress import Progress, layer_shares
+from .progress import Callback, Progress, layer_shares
 from .rules import Rules, check_method, match_rules
 from .sizes import format_size, parse_size
 from .walk import Walk
@@ -46,7 +46,7 @@ class Request:
     forward: Forward | None = None
     seed: int
     memory: int | str
-    progress: Progress
+    progress: Callback | None
     facts: dict[str, Any] = field(default_factory=dict)  # for the root's note
 
     def budget(self) -> int | None:
@@ -66,10 +66,9 @@ class Request:
 class Planner:
     """Checks a request, at once; `choose` then does the long work."""
 
-    def __init__(self, request: Request) -> None:
-        self.request = request
+    def __init__(self, request: Request, layers: list[Layer]) -> None:
+        self.request, self.progress = request, Progress(request.progress)
         model = request.model
-        layers = find_layers(model)
         if not any(codebook_type(layer.module) for layer in layers):
             raise ValueError("the model has no Linear or Conv2d layer to compress")
         self._budget, memory = request.budget(), parse_size(request.memory, "memory")
@@ -143,7 +142,7 @@ class Planner:
         return iter(Walk(self.data, self.data.take(_TRIAL_SAMPLES), self.data.dense, alignments))
 
     def _run_trials(self) -> dict[Layer, Trials]:
-        progress = self.request.progress
+        progress = self.progress
         layers = [layer for layer, menu in self._menus.items() if menu.to_try]
         shares = layer_shares(layers, TRIALS_SHARE)
         trials = {layer: Trials() for layer in self._menus}

@@ -28,11 +28,7 @@ class Prices:
 
 def _direction(output: Tensor, outputs: int, generator: Generator) -> Tensor:
     """A random g such that the expected square of g . change is the price of a small change."""
-    values = (
-        torch.atleast_2d(output.detach().double().T).T
-        if output.dim() < 2
-        else output.detach().double()
-    )
+    values = (output if output.dim() > 1 else output.reshape(-1, 1)).detach().double()
     noise = torch.randn(2, *values.shape, generator=generator).to(values)
     finite = values.nan_to_num(0, 0, 0)
     spread = (finite - finite.mean(0) if len(values) > 1 else finite).square().sum()

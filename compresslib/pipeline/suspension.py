@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import Any
 
 import torch
-from greenlet import getcurrent, greenlet
 from torch import Tensor, nn
 
 
@@ -31,42 +31,51 @@ def _private_parents(module: nn.Module) -> nn.Module:
     return twin
 
 
-class Pass(greenlet):
+# Each greenlet has its own context.
+_running: ContextVar["Pass | None"] = ContextVar("running", default=None)
+
+
+class Pass:
     """One batch on its way through a model whose layers call `before_layer` and `after_layer`."""
 
     def __init__(
         self, model: nn.Module, call: Callable[[nn.Module], Any], stops: Callable[[nn.Module], bool]
     ) -> None:
-        super().__init__()
-        self._model, self._call, self._stops = model, call, stops
+        # Imported here so that the kernels can be checked on a machine that has little but torch.
+        from greenlet import greenlet
+
+        def run() -> None:
+            _running.set(self)
+            call(_private_parents(model))
+
+        self._greenlet, self._stops = greenlet(run), stops
         self.layer: nn.Module | None = None  # where it waits; None once it has ended
         self.inputs = torch.empty(0)
         self._on_output: Callable[[Tensor], None] | None = None
 
-    def run(self) -> None:
-        self._call(_private_parents(self._model))
-
     def advance(self, on_output: Callable[[Tensor], None] | None = None) -> None:
         """Run the layer that it waits at, and go on to the next stop."""
         self.layer, self.inputs, self._on_output = None, torch.empty(0), on_output
-        self.switch()
+        self._greenlet.switch()
 
     def close(self) -> None:
-        if self:
-            self.throw()
+        self.layer, self.inputs = None, torch.empty(0)
+        if self._greenlet:
+            self._greenlet.throw()
 
     @staticmethod
     def before_layer(layer: nn.Module, inputs: Tensor) -> None:
-        current = getcurrent()
-        if isinstance(current, Pass) and current._stops(layer):
+        current = _running.get()
+        if current and current._stops(layer):
             current.layer, current.inputs = layer, inputs
             # Torch's modes belong to the thread, and `forward` may be inside a `with` block.
             with neutral_modes(inputs.device):
-                current.parent.switch()
+                assert current._greenlet.parent is not None
+                current._greenlet.parent.switch()
 
     @staticmethod
     def after_layer(layer: nn.Module, inputs: Tensor, output: Tensor) -> None:
-        current = getcurrent()
-        if isinstance(current, Pass) and current._on_output:
+        current = _running.get()
+        if current and current._on_output:
             on_output, current._on_output = current._on_output, None
             on_output(output)

@@ -123,7 +123,8 @@ def describe(model: nn.Module) -> tuple[Manifest, list[Tensor | CodebookLayer]]:
         if id(tensor) in entries:
             entries[id(tensor)].names.append(name)
             continue
-        entry = Entry([name], list(tensor.shape), *[_dtype_name(tensor.dtype)] * 2)
+        dtype = _dtype_name(tensor.dtype)
+        entry = Entry([name], list(tensor.shape), dtype, dtype)
         if layer := owners.get(id(tensor)):
             entry.shape = [layer.rows, layer.method.blocks(layer.columns)]
             entry.stored = code_bits(layer.method.centroids)

@@ -1,0 +1,230 @@
+"""Models that calibration must follow without tracing them."""
+
+import weakref
+from collections import Counter
+
+import pytest
+import torch
+from models import correlated, error, images, layers, mlp, needs_greenlet, trained_convnet
+from torch import nn
+from torch.utils.data import DataLoader, TensorDataset
+
+import compresslib as cl
+from compresslib.pipeline.layers import input_rows, output_rows
+from compresslib.quantize import moments
+
+pytestmark = needs_greenlet
+METHOD = cl.PQ(4, 64)
+
+
+class Pair(nn.Module):
+    """Two layers, wired by a function."""
+
+    def __init__(self, wiring):
+        super().__init__()
+        self.a, self.b, self.wiring = nn.Linear(64, 64), nn.Linear(64, 64), wiring
+
+    def forward(self, x):
+        return self.wiring(self, x)
+
+
+def same_state(one, other):
+    torch.testing.assert_close(one.state_dict(), other.state_dict(), rtol=0, atol=0)
+
+
+def test_every_form_of_batch_gives_the_same_model():
+    model, data = Pair(lambda m, x: m.b(m.a(x))), correlated(64)
+    expected = cl.compress(model, data, method=METHOD)
+
+    def reusing_one_buffer():
+        buffer = torch.empty_like(data[0])
+        for batch in data:
+            yield buffer.copy_(batch)
+
+    loader = DataLoader(TensorDataset(torch.cat(data), torch.zeros(1024)), 128)
+    for batches in loader, reusing_one_buffer(), [{"x": batch} for batch in data]:
+        same_state(cl.compress(model, batches, method=METHOD), expected)
+    named = [("name", batch) for batch in data]
+    same_state(cl.compress(model, named, method=METHOD, forward=lambda m, b: m(b[1])), expected)
+
+
+def test_cost_is_linear_in_depth():
+    calls = Counter()
+
+    class Counted(nn.Module):
+        def __init__(self, depth):
+            super().__init__()
+            self.first, self.rest = nn.Linear(32, 32), mlp(*[32] * depth)
+
+        def forward(self, x):
+            calls[len(self.rest)] += 1
+            return self.rest(self.first(x))
+
+    for depth in 2, 12:
+        cl.compress(Counted(depth), correlated(32), ratio=4)
+    assert len(calls) == 2
+    assert len(set(calls.values())) == 1
+
+
+def test_later_layers_make_up_for_earlier_ones():
+    model, (unseen, *data) = mlp(64, 256, 64), correlated(64, 16)
+    harsh = {"0": cl.PQ(16, 16)}
+    alone = cl.compress(model, data, rules=harsh | {"2": cl.Dense()})
+    repaired = cl.compress(model, data, rules=harsh | {"2": cl.PQ(1, 256)})
+    assert error(model, repaired, unseen) < 0.9 * error(model, alone, unseen)
+
+
+def test_memory_stays_under_the_cap_and_the_report_counts_the_samples():
+    live, peaks = weakref.WeakSet(), []
+
+    class Funnel(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.wide, self.narrow, self.last = (
+                nn.Linear(32, 512),
+                nn.Linear(512, 32),
+                nn.Linear(32, 32),
+            )
+
+        def forward(self, x):
+            x = self.wide(x)
+            live.add(x.untyped_storage())
+            peaks.append(sum(storage.nbytes() for storage in live))
+            x = self.narrow(x)
+            return self.last(x)
+
+    small = cl.compress(Funnel(), correlated(32, 100), method=METHOD, memory="1500KB")
+    report, found = cl.report(small), layers(small)
+    assert max(peaks) < 1.2e6
+    assert (report.samples, report.samples_offered) == (30 * 128, 100 * 128)
+    assert found["narrow"].samples < 300 < found["last"].samples == report.samples
+    assert "3840 samples, a seeded subset of 12800" in str(report)
+
+
+def test_a_reused_layer_is_calibrated_on_every_call():
+    def recurrent(m, x):
+        state = torch.zeros_like(x)
+        for _ in range(3):
+            state = m.a(state) + x
+        return m.b(state)
+
+    model, (unseen, *data) = Pair(recurrent), correlated(64)
+    small, blind = (cl.compress(model, d, method=METHOD) for d in (data, None))
+    assert layers(small)["a"].samples == 7 * 128
+    assert error(model, small, unseen) < 0.4 * error(model, blind, unseen)
+
+
+@pytest.mark.parametrize(
+    "wiring",
+    [
+        lambda m, x: m.a(x) if x[0, 0] > 1 else m.b(x),
+        lambda m, x: m.b(m.a(x)) if x[0, 0] > 1 else m.a(m.b(x)),
+        lambda m, x: m.b(x[m.a(x)[:, 0] > 0]),
+        lambda m, x: m.b(x[m.a(x)[:, 0].argsort()]),
+        lambda m, x: m.b(input=m.a(x).relu_()).argmax(1),
+        lambda m, x: {"parts": [m.a(x).sum(1), (m.b(x), None)]},
+        lambda m, x: m.b(m.a(x).sigmoid().mul_(2) + x),
+    ],
+    ids=["either", "both orders", "routed", "sorted", "no gradient", "nested", "no backward"],
+)
+def test_control_flow(wiring):
+    model, data = Pair(wiring), correlated(64, 24)
+    small = cl.compress(model, data, ratio=4)
+    for name in "a", "b":
+        assert layers(small)[name].samples > 0
+        assert error(getattr(model, name), getattr(small, name), data[0]) < 0.3
+
+
+def test_with_blocks_and_state_on_self_stay_with_their_own_batch():
+    def wiring(m, x):
+        m.kept = x
+        assert not torch.is_autocast_enabled("cpu")
+        assert not torch.is_inference_mode_enabled()
+        with torch.autocast("cpu", torch.float16):
+            hidden = m.a(x)
+            assert hidden.dtype == torch.float16
+        with torch.inference_mode():
+            output = m.b(hidden.float())
+            assert output.dtype == torch.float32
+            assert output.is_inference()
+        assert m.kept is x
+        return output.clone()
+
+    model, data = Pair(wiring), correlated(64)
+    assert error(model, cl.compress(model, data, ratio=4), data[0]) < 0.1
+    assert torch.is_grad_enabled()
+
+
+def test_a_model_that_changes_its_input_leaves_the_data_alone():
+    data = correlated(64)
+    before = torch.stack(data)
+    cl.compress(Pair(lambda m, x: m.b(m.a(x.mul_(2)))), data, ratio=4)
+    assert torch.equal(torch.stack(data), before)
+
+
+def test_a_model_that_views_its_feature_maps():
+    class Viewing(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.conv, self.linear = nn.Conv2d(3, 8, 3), nn.Linear(512, 16)
+
+        def forward(self, x):
+            return self.linear(self.conv(x).view(len(x), -1))
+
+    model, data = Viewing(), images()
+    assert error(model, cl.compress(model, data, ratio=4), data[0]) < 0.1
+
+
+def test_a_transformer_layer_whose_parent_reads_weights():
+    model = nn.TransformerEncoderLayer(64, 4, 128, batch_first=True).eval()
+    data = [torch.randn(16, 12, 64) for _ in range(4)]
+    small = cl.compress(model, data, method=cl.PQ(1, 64))
+    assert layers(small)["linear1"].samples == 64
+    assert "no compressed form" in layers(small)["self_attn"].note
+    assert error(model, small, data[0]) < 0.03
+
+
+@pytest.mark.parametrize("also_skips", [False, True])
+def test_the_mean_error_goes_to_a_batch_norm_only_if_nothing_else_sees_it(also_skips):
+    def wiring(m, x):
+        hidden = m.a(x)
+        return m.b(hidden) + hidden if also_skips else m.b(hidden)
+
+    model, data = Pair(wiring).eval(), [batch + 20 for batch in correlated(64)]
+    model.a, model.b = nn.Linear(64, 64, bias=False), nn.BatchNorm1d(64).eval()
+    small = cl.compress(model, data, method=METHOD)
+    assert torch.equal(small.b.running_mean, model.b.running_mean) == also_skips
+    assert (small(data[0]) - model(data[0])).mean(0).abs().max() < (2 if also_skips else 0.02)
+
+
+def test_a_batch_norm_that_float16_would_harm_is_left_alone():
+    model = trained_convnet()
+    model[1].running_var *= 1e7
+    small = cl.compress(model, images(), ratio=5)
+    assert torch.equal(small[1].running_var, model[1].running_var)
+    assert torch.equal(small[4].running_var, model[4].running_var.half().float())
+
+
+def test_very_wide_layers_are_calibrated_in_segments(monkeypatch):
+    monkeypatch.setattr(moments, "_WIDEST_WHOLE", 64)
+    monkeypatch.setattr(moments, "_SEGMENT", 50)
+    linear, (unseen, *data) = nn.Linear(131, 64), correlated(131)
+    small, blind = (cl.compress(linear, d, method=METHOD) for d in (data, None))
+    assert error(linear, small, unseen) < 0.5 * error(linear, blind, unseen)
+
+
+@pytest.mark.filterwarnings("ignore:Using padding='same'")
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"stride": (2, 1), "padding": (1, 2)},
+        {"padding": "same", "dilation": (3, 1)},
+        {"padding": 1, "padding_mode": "reflect", "dilation": 2},
+        {"padding": "same", "padding_mode": "circular"},
+    ],
+)
+@pytest.mark.parametrize("shape", [(2, 3, 9, 8), (3, 9, 8)])
+def test_input_rows_are_what_the_convolution_multiplies(options, shape):
+    conv, inputs = nn.Conv2d(3, 5, (2, 3), bias=False, **options), torch.randn(shape)
+    products = input_rows(conv, inputs).flatten(3) @ conv.weight.flatten(1).T
+    torch.testing.assert_close(products, output_rows(conv, conv(inputs)))
