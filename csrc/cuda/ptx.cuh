@@ -24,6 +24,17 @@ __device__ inline uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t s
   return result;
 }
 
+// The value in a register of its own. An mma wants its operands in neighbouring registers, and
+// the assembler otherwise moves a part of a wide load there anew for each mma that reads it.
+__device__ inline uint32_t fresh_copy(uint32_t value) { return permute_bytes(value, 0, 0x3210); }
+
+// (value & mask) | fill in one instruction, where the compiler takes two for two constants.
+__device__ inline uint32_t mask_and_fill(uint32_t value, uint32_t mask, uint32_t fill) {
+  uint32_t result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(result) : "r"(value), "r"(mask), "r"(fill));
+  return result;
+}
+
 // Starts a 16-byte copy from global to shared memory; writes zeros unless `valid`.
 __device__ inline void copy_async(void* shared, const void* global, bool valid = true) {
 #if __CUDA_ARCH__ >= 800
@@ -32,6 +43,17 @@ __device__ inline void copy_async(void* shared, const void* global, bool valid =
                : "memory");
 #else
   *static_cast<uint4*>(shared) = valid ? *static_cast<const uint4*>(global) : uint4{};
+#endif
+}
+
+// The same for 4 bytes, through L1.
+__device__ inline void copy_word_async(uint32_t* shared, const uint32_t* global, bool valid) {
+#if __CUDA_ARCH__ >= 800
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4, %2;" ::"r"(shared_address(shared)),
+               "l"(global), "r"(valid ? 4 : 0)
+               : "memory");
+#else
+  *shared = valid ? *global : 0;
 #endif
 }
 
@@ -82,6 +104,15 @@ __device__ inline void mma(float (&c)[4], const uint32_t (&a)[4], const uint32_t
   } else {
     COMPRESSLIB_MMA("mma.sync.aligned.m16n8k16.row.col.f32.bf16.bf16.f32", "+f");
   }
+}
+
+// From sm_100 the assembler expands mma_and_popcount into a long series of int8 products.
+__device__ constexpr bool has_native_bit_mma() {
+#if __CUDA_ARCH__ >= 800 && __CUDA_ARCH__ < 1000
+  return true;
+#else
+  return false;
+#endif
 }
 
 // c += popcount(a & b) for a 16 x 256 by 256 x 8 product of bits. From sm_80.

@@ -19,10 +19,21 @@ inline uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector) {
   return result;
 }
 
+inline uint32_t fresh_copy(uint32_t value) { return value; }
+
+inline uint32_t mask_and_fill(uint32_t value, uint32_t mask, uint32_t fill) {
+  return (value & mask) | fill;
+}
+
 inline void copy_async(void* shared, const void* global, bool valid = true) {
   // Typed accesses, so that the sanitizers check alignment and bounds at both ends.
   const uint4 value = valid ? *static_cast<const uint4*>(global) : uint4{};
   *static_cast<uint4*>(shared) = value;
+  emulator::start_copy(shared, &value, sizeof(value));
+}
+
+inline void copy_word_async(uint32_t* shared, const uint32_t* global, bool valid) {
+  const uint32_t value = *shared = valid ? *global : 0;
   emulator::start_copy(shared, &value, sizeof(value));
 }
 
@@ -71,6 +82,10 @@ void mma(float (&c)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]) {
   multiply_words(c, a, b, [&](uint32_t x, uint32_t y) {
     return value(x) * value(y) + value(x >> 16) * value(y >> 16);
   });
+}
+
+inline bool has_native_bit_mma() {
+  return emulator::card().architecture >= 80 && emulator::card().architecture < 100;
 }
 
 inline void mma_and_popcount(int (&c)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]) {
