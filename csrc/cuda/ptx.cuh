@@ -9,6 +9,12 @@ __device__ inline uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
+// The inverse of shared_address, for kernels that compute such addresses themselves.
+template <class T>
+__device__ inline const T& at_shared_address(uint32_t address) {
+  return *static_cast<const T*>(__cvta_shared_to_generic(address));
+}
+
 // 2^x in one instruction; results below the normal range are zero.
 __device__ inline float exp2(float x) {
   float result;
@@ -33,6 +39,34 @@ __device__ inline uint32_t mask_and_fill(uint32_t value, uint32_t mask, uint32_t
   uint32_t result;
   asm("lop3.b32 %0, %1, %2, %3, 0xea;" : "=r"(result) : "r"(value), "r"(mask), "r"(fill));
   return result;
+}
+
+// base + the sum of the products of the four unsigned bytes of `bytes` and of `factors`.
+__device__ inline uint32_t dot_bytes(uint32_t bytes, uint32_t factors, uint32_t base) {
+  return __dp4a(bytes, factors, base);
+}
+
+// The same for the two unsigned halves of `halves` and the two low bytes of `factors`.
+__device__ inline uint32_t dot_halves(uint32_t halves, uint32_t factors, uint32_t base) {
+  return __dp2a_lo(halves, factors, base);
+}
+
+__device__ inline void prefetch_to_l2(const void* global) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(global));
+}
+
+// Waits for the stream's earlier kernels and their writes; see Geometry::starts_early.
+__device__ inline void await_earlier_kernels() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+#endif
+}
+
+// Lets the stream's next kernel start, if that one starts early.
+__device__ inline void admit_next_kernel() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+#endif
 }
 
 // Starts a 16-byte copy from global to shared memory; writes zeros unless `valid`.

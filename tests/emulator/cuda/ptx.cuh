@@ -8,6 +8,15 @@
 
 namespace compresslib::ptx {
 
+inline uint32_t shared_address(const void* pointer) {
+  return static_cast<const char*>(pointer) - shared_memory<char>();
+}
+
+template <class T>
+const T& at_shared_address(uint32_t address) {
+  return *reinterpret_cast<const T*>(shared_memory<char>() + address);
+}
+
 inline float exp2(float x) { return x < -126 ? 0 : exp2f(x); }
 
 inline uint32_t permute_bytes(uint32_t low, uint32_t high, uint32_t selector) {
@@ -24,6 +33,19 @@ inline uint32_t fresh_copy(uint32_t value) { return value; }
 inline uint32_t mask_and_fill(uint32_t value, uint32_t mask, uint32_t fill) {
   return (value & mask) | fill;
 }
+
+inline uint32_t dot_bytes(uint32_t bytes, uint32_t factors, uint32_t base) {
+  for (; factors; factors >>= 8, bytes >>= 8) base += (bytes & 255) * (factors & 255);
+  return base;
+}
+
+inline uint32_t dot_halves(uint32_t halves, uint32_t factors, uint32_t base) {
+  return base + (halves & 65535) * (factors & 255) + (halves >> 16) * (factors >> 8 & 255);
+}
+
+inline void prefetch_to_l2(const void* global) { *static_cast<const volatile char*>(global); }
+inline void await_earlier_kernels() {}
+inline void admit_next_kernel() {}
 
 inline void copy_async(void* shared, const void* global, bool valid = true) {
   // Typed accesses, so that the sanitizers check alignment and bounds at both ends.
