@@ -15,3 +15,11 @@ add_bindings(emulator_bindings ${CUDA_KERNELS})
 add_library(emulator MODULE ${CUDA_KERNELS})
 target_link_libraries(emulator PRIVATE emulator_shim emulator_bindings)
 set_target_properties(emulator PROPERTIES PREFIX "")
+
+# tests/test_emulator.py writes copies of kl.cu with a fault in them, which the emulator must catch.
+set(MUTANT ${CMAKE_CURRENT_BINARY_DIR}/mutant.cpp)
+set_source_files_properties(${MUTANT} PROPERTIES GENERATED ON)
+add_bindings(mutant_bindings kl.cu)
+add_library(mutant MODULE ${MUTANT})
+target_link_libraries(mutant PRIVATE emulator_shim mutant_bindings)
+set_target_properties(mutant PROPERTIES PREFIX "")
