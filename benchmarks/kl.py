@@ -9,7 +9,7 @@ from harness import OURS, Call, Row, graphed, main, race
 from torch import Tensor
 from torch.nn import functional as F
 
-from compresslib.ops.kl import distill_kl
+from compresslib.ops import distill_kl
 
 Loss = Callable[[Tensor, Tensor], Tensor]
 TEMPERATURE = 2.0

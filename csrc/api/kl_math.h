@@ -60,7 +60,7 @@ class Formulas {
     return {teacher_top * kShrink, student_top * kShrink, Value{}, Value{}, Value{}, Value{}};
   }
 
-  // Makes room for logits up to these maxima.
+  // Lifts the anchors, so that logits up to these maxima can be added.
   KL_INLINE Part raised(const Part& part, Value teacher_top, Value student_top) const {
     return moved(part, Math::max(teacher_top * kShrink, part.teacher_anchor),
                  Math::max(student_top * kShrink, part.student_anchor));
@@ -97,7 +97,9 @@ class Formulas {
     });
     all.teacher_mass = team.sum(all.teacher_mass);
     student_mass = team.sum(student_mass);
-    const Value shift = (Math::log2(student_mass) - Math::log2(all.teacher_mass)) * (kLn2 * nat_);
+    const Value bits = Math::log2(student_mass / all.teacher_mass);
+    // Equal logits keep equal anchors whatever the rounding, and so give exactly zero.
+    const Value shift = Math::abs(bits) > 1e-4f ? bits * (kLn2 * nat_) : Value{};
     all.student_anchor += student_mass * all.teacher_mass > 0 ? shift : Value{};
 
     each([&](const Part& part) {

@@ -1,9 +1,8 @@
-// One pass over the logits each way. Long rows are cut into segments of a fixed length, so that a
-// few rows keep every thread busy and the result does not depend on the number of threads.
+// One pass over the logits each way, a tile at a time.
 #include <numeric>
 
+#include "cpu/kl_tasks.h"
 #include "cpu/kl_tiles.h"
-#include "cpu/parallel.h"
 
 namespace compresslib::kl {
 namespace {
@@ -11,8 +10,8 @@ namespace {
 using Kl = Formulas<Vector>;
 using Part = Kl::Part;
 
-constexpr int64_t kLogitsPerThread = 8192;  // fewer are not worth waking one
-constexpr int kFewClasses = 2 * kLanes;     // fewer fill the lanes of one row poorly
+constexpr int kMostUnpooled = 128;       // rounding grows with the classes summed before pooling
+constexpr int kFewClasses = 2 * kLanes;  // fewer fill the lanes of one row poorly
 
 // A team of one: each lane keeps to itself.
 struct Alone {
@@ -24,83 +23,11 @@ bool goes_along_rows(const Problem& problem) {
   return problem.classes >= kFewClasses && problem.class_stride < kLanes;
 }
 
-// The lanes of a row that fits one tile share their anchors, and need only be added up.
+// The lanes of a short row share their anchors, and need only be added up.
 template <class View>
 bool is_short(const Problem& problem) {
-  return View::kRows == 1 && problem.classes <= View::kTileClasses;
+  return View::kRows == 1 && problem.classes <= kMostUnpooled;
 }
-
-// The values of kLanes rows from `row` on, as far as there are any.
-Floats load_rows(const Problem& problem, const float* values, int64_t row) {
-  if (row + kLanes <= problem.rows()) return simd::load(values + row);
-  Floats rest{};
-  std::memcpy(&rest, values + row, (problem.rows() - row) * sizeof(float));
-  return rest;
-}
-
-void store_rows(const Problem& problem, float* values, int64_t row, Floats lanes) {
-  if (row + kLanes <= problem.rows()) return simd::store(values + row, lanes);
-  std::memcpy(values + row, &lanes, (problem.rows() - row) * sizeof(float));
-}
-
-// Which of kLanes rows from `row` on count.
-Ints kept_lanes(const Problem& problem, int64_t row) {
-  if (!problem.mask) return ~Ints{};
-  Ints kept{};
-  for (int lane = 0; lane < kLanes && row + lane < problem.rows(); ++lane) {
-    kept[lane] = -int32_t{problem.mask[row + lane]};
-  }
-  return kept;
-}
-
-template <class View>
-bool keeps_any(const Problem& problem, int64_t row) {
-  const int64_t end = std::min(row + View::kRows, problem.rows());
-  return !problem.mask || std::count(problem.mask + row, problem.mask + end, true) > 0;
-}
-
-// One segment of the classes, for a panel of consecutive views.
-template <class View>
-struct Task {
-  int64_t segment, first_row, first_class, end_class;
-  int view_count;
-
-  static int64_t segments(const Problem& problem) {
-    return std::max<int64_t>(problem.classes / View::kSegmentClasses, 1);
-  }
-
-  int views() const { return View::kPanelViews == 1 ? 1 : view_count; }
-  int64_t row(int view) const { return first_row + view * View::kRows; }
-
-  // Calls body(view, first, count) for the `count` classes from `first` on of each tile.
-  template <class Body>
-  void each_tile(const Body& body) const {
-    for (int64_t first = first_class; first < end_class; first += View::kTileClasses) {
-      const int count = std::min<int64_t>(View::kTileClasses, end_class - first);
-      for (int view = 0; view < views(); ++view) body(view, first, count);
-    }
-  }
-
-  template <class Body>
-  static void run_all(const Problem& problem, const Body& body) {
-    const int64_t count = segments(problem), all_views = ceil_div(problem.rows(), View::kRows);
-    const int64_t panel =
-        std::clamp<int64_t>(all_views * count / thread_count(), 1, View::kPanelViews);
-    const int64_t length = problem.classes / count / kLanes * kLanes;
-    const int64_t grain = kLogitsPerThread / (problem.classes / count * panel * View::kRows) + 1;
-    // Flattened, so that vectors stay in registers from one helper to the next.
-    parallel_for(ceil_div(all_views, panel) * count, grain,
-                 [&](int64_t begin, int64_t end) __attribute__((flatten)) {
-                   [[maybe_unused]] const NoSubnormals scope;
-                   for (int64_t index = begin; index < end; ++index) {
-                     const int64_t segment = index % count, view = index / count * panel;
-                     body(Task{segment, view * View::kRows, segment * length,
-                               segment + 1 < count ? (segment + 1) * length : problem.classes,
-                               static_cast<int>(std::min(panel, all_views - view))});
-                   }
-                 });
-  }
-};
 
 template <class View>
 const float* read_tile(const View& view, int64_t first, int count, Buffer& buffer) {
@@ -116,29 +43,26 @@ Floats maxima(const float* tile, int floats) {
     even = Vector::max(simd::load(tile + start), even);
     odd = Vector::max(simd::load(tile + start + kLanes), odd);
   }
-  if (floats / kLanes % 2)
+  if (floats / kLanes % 2) {
     even = Vector::max(simd::load(tile + (floats / kLanes - 1) * kLanes), even);
+  }
   return Vector::max(simd::load(tile + floats - kLanes), Vector::max(even, odd));
 }
 
 template <class View>
-Part with_tile(const Problem& problem, const Kl kl, Part part, int64_t row, int64_t first,
-               int count, bool fresh) {
-  const View student_view(problem, problem.student, row),
-      teacher_view(problem, problem.teacher, row);
+Part summarize_tile(const Problem& problem, const Kl kl, int64_t row, int64_t first, int count) {
+  const View student_view(problem, problem.student, row);
+  const View teacher_view(problem, problem.teacher, row);
   Buffer buffers[2];
   const float* student = read_tile(student_view, first, count, buffers[0]);
   const float* teacher = read_tile(teacher_view, first, count, buffers[1]);
   const int floats = count * View::kRows;
   Floats teacher_top = maxima(teacher, floats), student_top = maxima(student, floats);
-  if (is_short<View>(problem))
-    teacher_top = Lanes::max(teacher_top), student_top = Lanes::max(student_top);
-  // Summed apart from the running totals, whose rounding would swallow small terms.
-  Part sums = Kl::empty(teacher_top, student_top);
-  if (!fresh) {
-    part = kl.raised(part, teacher_top, student_top);
-    sums.teacher_anchor = part.teacher_anchor, sums.student_anchor = part.student_anchor;
+  if (is_short<View>(problem)) {
+    teacher_top = Lanes::max(teacher_top);
+    student_top = Lanes::max(student_top);
   }
+  Part part = Kl::empty(teacher_top, student_top);
   Lookahead next_student = student_view.after(first), next_teacher = teacher_view.after(first);
   each_vector(floats, [&](int start, int repeats) {
     next_student.fetch_vector();
@@ -147,14 +71,9 @@ Part with_tile(const Problem& problem, const Kl kl, Part part, int64_t row, int6
       if (!repeats) return simd::load(tile + start);
       return lane_numbers() < repeats ? simd::splat(-kInfinity) : simd::load(tile + start);
     };
-    kl.add(sums, load(teacher), load(student));
+    kl.add(part, load(teacher), load(student));
   });
-  return {sums.teacher_anchor,
-          sums.student_anchor,
-          sums.teacher_mass + part.teacher_mass,
-          sums.student_mass + part.student_mass,
-          sums.drift + part.drift,
-          sums.excess + part.excess};
+  return part;
 }
 
 // Calls done(row, part) for each view of a task.
@@ -164,8 +83,9 @@ void summarize(const Problem& problem, const Kl& kl, const Task<View>& task, con
   std::fill_n(parts, task.views(), Kl::empty());
   task.each_tile([&](int view, int64_t first, int count) {
     if (!keeps_any<View>(problem, task.row(view))) return;
-    parts[view] = with_tile<View>(problem, kl, parts[view], task.row(view), first, count,
-                                  first == task.first_class);
+    const Part tile = summarize_tile<View>(problem, kl, task.row(view), first, count);
+    const auto both = [&](auto visit) { visit(parts[view]), visit(tile); };
+    parts[view] = first == task.first_class ? tile : kl.pooled(both, Alone{});
   });
   for (int view = 0; view < task.views(); ++view) done(task.row(view), parts[view]);
 }
@@ -239,16 +159,17 @@ void differentiate(const Problem& problem, const Kl kl, const Gradients& gradien
     each_vector(floats, [&](int start, int) { simd::store(tile + start, Floats{}); });
     return target.write(first, count, tile);
   }
-  const View student_view(problem, problem.student, row),
-      teacher_view(problem, problem.teacher, row);
+  const View student_view(problem, problem.student, row);
+  const View teacher_view(problem, problem.teacher, row);
   const float* student = read_tile(student_view, first, count, buffers[1]);
   const float* teacher = read_tile(teacher_view, first, count, buffers[2]);
   const auto lanes_of = [&](const float* values) {
     return View::kRows == 1 ? simd::splat(values[row]) : load_rows(problem, values, row);
   };
   Row<Floats> known;
-  for (int which = 0; which < kStatistics; ++which)
+  for (int which = 0; which < kStatistics; ++which) {
     known.statistics[which] = lanes_of(problem.plane(which));
+  }
   const Floats scale = problem.reduced() ? simd::splat(gradients.scale(problem, row))
                                          : lanes_of(gradients.upstream) * problem.temperature;
   const Ints kept = View::kRows == 1 ? ~Ints{} : kept_lanes(problem, row);
@@ -284,8 +205,8 @@ void backward_by(const Problem& problem, const Gradients& gradients) {
 void forward(Context& context, const Problem& problem, float* loss) {
   const int64_t rows = problem.rows();
   if (rows > 0) {
-    (goes_along_rows(problem) ? forward_by<AlongRow> : forward_by<AcrossRows>)(context, problem,
-                                                                               loss);
+    const auto run = goes_along_rows(problem) ? forward_by<AlongRow> : forward_by<AcrossRows>;
+    run(context, problem, loss);
   }
   problem.row_weight() = 1;
   if (!problem.reduced()) return;
@@ -295,7 +216,8 @@ void forward(Context& context, const Problem& problem, float* loss) {
 }
 
 void backward(Context&, const Problem& problem, const Gradients& gradients) {
-  (goes_along_rows(problem) ? backward_by<AlongRow> : backward_by<AcrossRows>)(problem, gradients);
+  const auto run = goes_along_rows(problem) ? backward_by<AlongRow> : backward_by<AcrossRows>;
+  run(problem, gradients);
 }
 
 }  // namespace compresslib::kl

@@ -12,7 +12,7 @@ namespace compresslib::kl {
 using simd::Format;
 using simd::with_format;
 
-constexpr int kTileFloats = 1024;
+constexpr int kTileFloats = 64 * kLanes;
 
 // Room for a tile that has to be converted, small enough to stay in the L1 cache.
 class Buffer {
@@ -87,7 +87,7 @@ class AlongRow {
  public:
   static constexpr int kRows = 1;
   static constexpr int kTileClasses = kTileFloats;
-  static constexpr int kSegmentClasses = 512 * kLanes;
+  static constexpr int kSegmentClasses = 16384;
   static constexpr int kPanelViews = 1;
 
   AlongRow(const Problem& problem, const Logits& logits, int64_t row)
@@ -145,7 +145,7 @@ class AcrossRows {
  public:
   static constexpr int kRows = kLanes;
   static constexpr int kTileClasses = 32;
-  static constexpr int kSegmentClasses = 512;
+  static constexpr int kSegmentClasses = 2048;
   // Neighbouring views take each tile in turn, because they share cache lines and pages.
   static constexpr int kPanelViews = 256 / kLanes;
 

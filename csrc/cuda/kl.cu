@@ -13,8 +13,8 @@ constexpr int kThreads = 128;
 constexpr int kTotalThreads = 512;
 constexpr int kTotalRowsPerBlock = 16 * kTotalThreads;
 // Rounding grows with the classes that one thread sums before they are pooled.
-constexpr int kMostClassesPerThread = 1024;
-constexpr int kThreadsPerMultiprocessor = 8192;  // several waves, so that the last one is short
+constexpr int kMostClassesPerThread = 512;
+constexpr int kThreadsPerMultiprocessor = 4096;  // several waves, so that the last one is short
 constexpr int kFewestLanes = 8;                  // they read whole cache lines
 constexpr int kTilesPerLaunch = 4;               // a second launch takes as long as these
 
@@ -146,7 +146,7 @@ __global__ __launch_bounds__(kTotalThreads) void total(Problem problem, const Ta
   }
 }
 
-// Each thread does one tile.
+// A team is large enough for each member to do one tile, but for a chunk that alignment adds.
 template <class Student, class Teacher>
 __global__ __launch_bounds__(kThreads) void differentiate(Problem problem, Kl kl, int team,
                                                           Gradients gradients) {

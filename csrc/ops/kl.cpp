@@ -36,12 +36,12 @@ std::optional<int64_t> joint_stride(const Tensor& tensor, int64_t begin, int64_t
   return stride;
 }
 
-Tensor empty_gradient(const Tensor& input) {
+Tensor empty_gradient(const Call& call, const Tensor& input) {
 #ifdef COMPRESSLIB_REUSE_PAGES
   const int64_t bytes = input.numel() * input.element_size();
   if (bytes >= Pages::kFewestBytes) return Pages::empty_like(input, bytes);
 #endif
-  return torch::stable::new_empty(input, input.sizes());
+  return call.empty(input.sizes(), input.scalar_type());
 }
 
 // The arguments that both ops share, checked and seen as (outer, inner) rows of classes.
@@ -70,20 +70,10 @@ class Inputs {
     problem.inner = product(split, dim) * problem.class_stride;
     problem.student = view(student_, "student", split);
     problem.teacher = view(teacher_, "teacher", split);
-    if (mask) problem.mask = per_row<bool>(call, *mask, "mask", ScalarType::Bool);
-  }
-
-  template <class T>
-  const T* per_row(const Call& call, const Tensor& tensor, const char* name,
-                   ScalarType type) const {
-    STD_TORCH_CHECK(tensor.is_contiguous(), name, " must be contiguous");
-    return call.data<T>(torch::stable::flatten(tensor), name, type, {problem.rows()});
-  }
-
-  Tensor empty_losses() const {
-    Sizes shape = shape_;
-    shape.erase(shape.begin() + dim_);
-    return torch::stable::new_empty(student_, shape, ScalarType::Float);
+    Sizes positions = shape_;
+    positions.erase(positions.begin() + dim);
+    problem.mask = call.data<bool>(mask, "mask", ScalarType::Bool, positions);
+    if (!problem.reduced()) loss_shape = positions;
   }
 
   int64_t statistics_size() const { return kStatistics * problem.rows() + 1; }
@@ -91,13 +81,14 @@ class Inputs {
   // A contiguous tensor for the gradient of an input, or an empty one.
   std::pair<Tensor, Logits> gradient(const Call& call, const Tensor& input, bool wanted) const {
     if (!wanted) return {call.empty({0}, input.scalar_type()), Logits{}};
-    const Tensor tensor = empty_gradient(input);
+    const Tensor tensor = empty_gradient(call, input);
     return {tensor,
             {tensor.data_ptr(), floating_dtype(input, "logits"), problem.inner * problem.classes,
              problem.class_stride == 1 ? problem.classes : 1}};
   }
 
   Problem problem{};
+  Sizes loss_shape;
 
  private:
   int64_t product(int64_t begin, int64_t end) const {
@@ -128,8 +119,7 @@ std::tuple<Tensor, Tensor> distill_kl(Tensor student, Tensor teacher, std::optio
                                       double temperature, int64_t dim, std::string reduction) {
   Call call(student);
   Inputs inputs(call, student, teacher, mask, temperature, dim, reduction);
-  const Tensor loss =
-      inputs.problem.reduced() ? call.empty({}, ScalarType::Float) : inputs.empty_losses();
+  const Tensor loss = call.empty(inputs.loss_shape, ScalarType::Float);
   const Tensor statistics = call.empty({inputs.statistics_size()}, ScalarType::Float);
   inputs.problem.statistics = statistics.mutable_data_ptr<float>();
   forward(call, inputs.problem, loss.mutable_data_ptr<float>());
@@ -147,9 +137,8 @@ std::tuple<Tensor, Tensor> distill_kl_backward(Tensor upstream, Tensor statistic
       call.data<float>(statistics, "statistics", ScalarType::Float, {inputs.statistics_size()});
   const auto [student_gradient, student_view] = inputs.gradient(call, student, for_student);
   const auto [teacher_gradient, teacher_view] = inputs.gradient(call, teacher, for_teacher);
-  const float* weights = inputs.problem.reduced()
-                             ? call.data<float>(upstream, "upstream", ScalarType::Float, {})
-                             : inputs.per_row<float>(call, upstream, "upstream", ScalarType::Float);
+  const float* weights =
+      call.data<float>(upstream, "upstream", ScalarType::Float, inputs.loss_shape);
   backward(call, inputs.problem, {weights, student_view, teacher_view});
   return {student_gradient, teacher_gradient};
 }

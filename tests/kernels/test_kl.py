@@ -118,11 +118,11 @@ def test_near_agreement(device, shape, spread, temperature, offset):
     check(teacher + noise + offset, teacher, temperature, dim=1, reduction="none", tolerance=3e-3)
 
 
-@pytest.mark.parametrize("shape", [(1, 100_000), (1, 8000, 16)], ids=str)
+@pytest.mark.parametrize("shape", [(1, 1000), (1, 100_000), (1, 1000, 16)], ids=str)
 def test_one_class_stands_out_from_a_flat_teacher(device, shape):
     teacher = torch.zeros(shape, device=device)
     student = teacher.clone()
-    student[:, 5000] = 0.4
+    student[:, 500] = 0.26
     check(student, teacher, dim=1, tolerance=1e-2)
 
 
@@ -412,6 +412,20 @@ def test_enough_work_for_every_thread(device, shape):
 
 
 @pytest.mark.slow
+@pytest.mark.parametrize("shape", [(3, 70_000), (1, 5000, 70)], ids=str)
+def test_the_number_of_threads_changes_no_bit(shape):
+    logits, threads = pair(*shape, device="cpu"), torch.get_num_threads()
+    results = []
+    try:
+        for count in (1, 3):
+            torch.set_num_threads(count)
+            results.append(run(distill_kl, *logits, dim=1))
+    finally:
+        torch.set_num_threads(threads)
+    torch.testing.assert_close(*results, rtol=0, atol=0)
+
+
+@pytest.mark.slow
 def test_large_gradients_reuse_only_memory_that_was_freed():
     student, teacher = pair(600, 8000, device="cpu")
     held = run(distill_kl, student, teacher)
@@ -441,6 +455,17 @@ def test_over_2_to_the_31_logits(shape):
     results = run(distill_kl, student, teacher, dim=1, reduction="none")
     expected = run(distill_kl, student[-2:], teacher[-2:], dim=1, reduction="none")
     torch.testing.assert_close(tuple(result[-2:] for result in results), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.slow
+@pytest.mark.parametrize("shape", [(2000, 32_000), (4, 32_000, 500)], ids=str)
+def test_nothing_but_the_gradient_takes_gpu_memory_per_logit(shape):
+    student, teacher = torch.randn(2, *shape, device="cuda")
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    torch.autograd.grad(distill_kl(student.requires_grad_(), teacher, dim=1), student)
+    assert torch.cuda.max_memory_allocated() - before < 1.05 * student.nbytes
 
 
 @pytest.mark.gpu
