@@ -11,7 +11,7 @@ constexpr int kWarp = 32;
 constexpr unsigned kAllLanes = 0xffffffffu;
 
 struct Card {
-  int architecture;  // 90 for sm_90
+  int architecture;  // of the code that runs on it: 90 for sm_90
   int multiprocessors;
   int shared_bytes;  // the most that one block may have
 };

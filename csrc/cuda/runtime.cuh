@@ -6,6 +6,7 @@
 #include <cuda_fp16.h>
 #include <cuda_runtime.h>
 
+#include <algorithm>
 #include <stdexcept>
 #include <string>
 #include <type_traits>
@@ -21,6 +22,15 @@ inline void check_cuda(cudaError_t status) {
   }
 }
 
+// A card runs the newest code that is not newer than itself, and has only that code's instructions.
+constexpr int running_architecture(int of_card) {
+  int newest = 0;
+  for (int compiled : {__CUDA_ARCH_LIST__}) {
+    if (compiled / 10 <= of_card) newest = std::max(newest, compiled / 10);
+  }
+  return newest;
+}
+
 inline const Card& card(const Context& context) {
   static const std::vector<Card> cards = [] {
     int count;
@@ -32,21 +42,14 @@ inline const Card& card(const Context& context) {
         check_cuda(cudaDeviceGetAttribute(&value, attribute, device));
         return value;
       };
-      found.push_back(
-          {read(cudaDevAttrComputeCapabilityMajor) * 10 + read(cudaDevAttrComputeCapabilityMinor),
-           read(cudaDevAttrMultiProcessorCount), read(cudaDevAttrMaxSharedMemoryPerBlockOptin)});
+      found.push_back({running_architecture(read(cudaDevAttrComputeCapabilityMajor) * 10 +
+                                            read(cudaDevAttrComputeCapabilityMinor)),
+                       read(cudaDevAttrMultiProcessorCount),
+                       read(cudaDevAttrMaxSharedMemoryPerBlockOptin)});
     }
     return found;
   }();
   return cards[context.device];
-}
-
-// Code compiled for an older architecture has no way to wait, even on a newer card.
-constexpr bool can_start_early(const Card& card) {
-  for (int compiled : {__CUDA_ARCH_LIST__}) {
-    if (compiled >= 900 && compiled <= 10 * card.architecture) return true;
-  }
-  return false;
 }
 
 // Does nothing on an empty grid.
@@ -68,7 +71,7 @@ void launch(Context& context, void (*kernel)(Parameters...), const Geometry& geo
   config.dynamicSmemBytes = geometry.shared_bytes;
   config.stream = static_cast<cudaStream_t>(context.stream);
   config.attrs = &early;
-  config.numAttrs = geometry.starts_early && can_start_early(card(context));
+  config.numAttrs = geometry.starts_early && card(context).architecture >= 90;
   check_cuda(cudaLaunchKernelEx(&config, kernel, arguments...));
 }
 
