@@ -64,9 +64,10 @@ def verify(losses: dict[str, Loss], student: Tensor, teacher: Tensor) -> None:
         if name != OURS and student.dtype != torch.float32:
             continue  # the peers round their log-probabilities to 16 bits
         result = step(loss, student, teacher)
-        torch.testing.assert_close(result[0], value, rtol=3e-4, atol=0)
+        assert abs(result[0] - value) <= 3e-4 * value, f"{name} gives another loss"
         error = (result[1] - gradient).abs().max()
-        assert error <= max(3e-4, torch.finfo(student.dtype).eps) * gradient.abs().max() + 6e-8
+        allowed = max(3e-4, torch.finfo(student.dtype).eps) * gradient.abs().max() + 6e-8
+        assert error <= allowed, f"{name} gives another gradient"
 
 
 def measure(shape: tuple[int, ...], dtype: torch.dtype, compiled: bool, device: str) -> list[Row]:

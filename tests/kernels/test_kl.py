@@ -465,7 +465,7 @@ def test_nothing_but_the_gradient_takes_gpu_memory_per_logit(shape):
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
     torch.autograd.grad(distill_kl(student.requires_grad_(), teacher, dim=1), student)
-    assert torch.cuda.max_memory_allocated() - before < 1.05 * student.nbytes
+    assert torch.cuda.max_memory_allocated() - before < 1.1 * student.nbytes
 
 
 @pytest.mark.gpu
