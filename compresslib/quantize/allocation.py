@@ -35,7 +35,7 @@ def _shapes(rows: int, columns: int, filter_size: int) -> list[PQ]:
     for block in (block for block in blocks if block <= columns):
         fitting = rows * PQ(block).blocks(columns) // _BLOCKS_PER_CENTROID
         most = min(fitting.bit_length() - 1, 8 if block == 1 else 9)
-        fewest = max(1, min(most - 1, 4))
+        fewest = max(1, min(most - 3, 4 if block == 1 else 6))
         shapes += [PQ(block, 1 << bits) for bits in range(fewest, most + 1)]
     return shapes
 

@@ -17,7 +17,7 @@ def _draw(priorities: Tensor, count: int, generator: Generator) -> tuple[Tensor,
 
 
 def _squared_norms(offsets: Tensor, metric: Tensor) -> Tensor:
-    return (offsets @ metric * offsets).sum(1).clamp_min_(0)
+    return (metric @ offsets.T).mul_(offsets.T).sum(0).clamp_min_(0)
 
 
 def kmeans(
@@ -34,7 +34,9 @@ def kmeans(
 
     def fit(centroids: Tensor) -> tuple[Tensor, Tensor]:
         indices = ops.assign(points, centroids, metric)
-        return indices, weights * _squared_norms(points - centroids[indices], metric)
+        return indices, weights * _squared_norms(
+            points - centroids.index_select(0, indices), metric
+        )
 
     # k-means++, a quarter more centroids at a time.
     centroids = points[_draw(weights, 1, generator)[0]]

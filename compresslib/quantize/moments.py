@@ -3,7 +3,10 @@
 import torch
 from torch import Tensor
 
-_STRIP = 384
+from .products import row_products
+
+_STRIP = 256
+_TRANSPOSED_ROWS = 256  # at a time, to stay in cache
 _PENDING_ROWS = 2048
 _WIDEST_WHOLE = 8192
 _SEGMENT = 2880
@@ -47,20 +50,27 @@ class Moments:
     def _flush(self) -> None:
         if self.count == self._flushed:
             return
-        rows = torch.cat(self._pending).float()
+        # One row for each coordinate, which is the layout that the products are fastest in.
+        values = self.mean.new_empty(len(self.mean), self.count - self._flushed)
+        for part, rows in zip(
+            values.split(list(map(len, self._pending)), 1), self._pending, strict=True
+        ):
+            for start in range(0, len(rows), _TRANSPOSED_ROWS):
+                some = slice(start, start + _TRANSPOSED_ROWS)
+                part[:, some] = rows[some].T
         self._pending, self._flushed = [], self.count
         if self._origin is None:
             # Sums about a first estimate of the mean do not cancel when the mean is taken off.
-            self._origin = rows.mean(0)
-        rows -= self._origin
-        self.mean += rows.sum(0)
-        inputs, outputs = rows[:, : self.columns], rows[:, self.columns :]
-        self.cross.addmm_(outputs.T, inputs)
+            self._origin = values.mean(1)
+        values -= self._origin[:, None]
+        self.mean += values.sum(1)
+        inputs, outputs = values[: self.columns], values[self.columns :]
+        self.cross += row_products(inputs, outputs).T
         self.output_variance += outputs.square().sum()
-        for sums, part in zip(self.inputs, inputs.split(self.segment, 1), strict=True):
-            for start in range(0, len(sums), _STRIP):  # the upper triangle, for half of the work
+        for sums, part in zip(self.inputs, inputs.split(self.segment), strict=True):
+            for start in range(0, len(sums), _STRIP):  # the lower triangle, for half of the work
                 strip = slice(start, start + _STRIP)
-                sums[strip, start:].addmm_(part[:, strip].T, part[:, start:])
+                sums[start:, strip] += row_products(part[start:], part[strip])
 
     def finish(self, centred: bool) -> None:
         """Turn the sums into covariances, or into raw second moments unless `centred`."""
@@ -68,7 +78,7 @@ class Moments:
         assert self._origin is not None
         offset = self.mean / self.count
         self.mean = self._origin + offset
-        self.inputs = [(sums.triu() + sums.triu(1).T).div_(self.count) for sums in self.inputs]
+        self.inputs = [(sums.tril() + sums.tril(-1).T).div_(self.count) for sums in self.inputs]
         self.cross /= self.count
         self.output_variance /= self.count
         self._add_outer(offset, -1)

@@ -7,18 +7,11 @@ import torch
 from torch import Tensor
 
 from .moments import Moments
+from .products import times
 
 # With fewer rows than this, even the mean of the inputs is mostly noise.
 _FEWEST_ROWS = 8
 _ROWS_PER_COLUMN = 4
-
-
-def times(rows: Tensor, hessians: Sequence[Tensor]) -> Tensor:
-    """`rows` times the block-diagonal matrix of `hessians`; with none, the identity."""
-    if len(hessians) <= 1:
-        return rows @ hessians[0] if hessians else rows
-    parts = rows.split([len(hessian) for hessian in hessians], 1)
-    return torch.cat([part @ hessian for part, hessian in zip(parts, hessians, strict=True)], 1)
 
 
 @dataclass

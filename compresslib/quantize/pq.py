@@ -9,7 +9,8 @@ from torch.nn import functional as F
 from .. import ops
 from .kmeans import kmeans
 from .methods import CODEBOOK_DTYPE, PQ, SCALE_DTYPE
-from .objective import Objective, cholesky, times
+from .objective import Objective, cholesky
+from .products import times
 
 _CONJUGATE_STEPS = 3
 
