@@ -1,0 +1,203 @@
+"""Codebook layers beside dense ones, and beside torch's int4, gemlite and AQLM where installed.
+
+On a GPU each entrant runs as a CUDA graph over enough copies of its weight to overflow the L2
+cache, except in the rows marked eager.
+"""
+
+import copy
+from collections.abc import Callable, Iterator
+from functools import partial
+from importlib.util import find_spec
+from typing import Any
+
+import torch
+from harness import OURS, Row, graphed, main, race
+from torch import Tensor
+from torch.nn import functional as F
+
+from compresslib.ops.codebook import codebook_decode, codebook_gradient, codebook_linear, pack_codes
+
+COPIES_BYTES = 150e6
+MOST_COPIES = 40
+FORMATS = [(1, 16), (1, 64), (2, 256), (3, 256), (4, 4096), (6, 64), (8, 256), (9, 512), (18, 256)]
+GROUP = 128
+
+
+class Entrant:
+    """A function of an input and a weight, with the dense matrix that the weight stands for."""
+
+    def __init__(self, function: Callable[..., Tensor], dense: Tensor, bits: float, *weight: Any):
+        self.function, self.dense = function, dense
+        copies = min(MOST_COPIES, 1 + int(COPIES_BYTES * 8 / bits / dense.numel()))
+        self.weights = [copy.deepcopy(weight) for _ in range(copies if dense.is_cuda else 1)]
+
+    def checked_calls(self, input: Tensor) -> list[Callable[[], Tensor]]:
+        input = input.to(self.dense.dtype)
+        calls = [partial(self.function, input, *weight) for weight in self.weights]
+        expected = input.float() @ self.dense.float().T
+        tolerance = (3e-4 if input.dtype == torch.float32 else 3e-2) * expected.abs().max().item()
+        torch.testing.assert_close(calls[0]().float(), expected, rtol=0, atol=tolerance)
+        return calls
+
+
+def random_weight(
+    rows: int, columns: int, block: int, centroids: int, dtype: torch.dtype
+) -> tuple[Tensor, tuple[Tensor, Tensor, Tensor], Tensor]:
+    indices = torch.randint(centroids, (rows, -(-columns // block)))
+    codebook, scales = torch.randn(centroids, block, dtype=dtype), torch.rand(rows, dtype=dtype)
+    dense = codebook[indices].flatten(1)[:, :columns] * scales[:, None]
+    return indices, (pack_codes(indices, centroids), codebook, scales), dense
+
+
+def torch_int4(size: int) -> Entrant:
+    levels = torch.randint(16, (size, size), dtype=torch.int32)
+    scales_and_zeros = torch.tensor([0.125, 0], dtype=torch.bfloat16).repeat(size // GROUP, size, 1)
+    if levels.is_cuda:
+        pairs = (levels[:, ::2] << 4 | levels[:, 1::2]).to(torch.uint8)
+        packed, product = torch._convert_weight_to_int4pack(pairs, 8), torch._weight_int4pack_mm
+    else:
+        packed = torch._convert_weight_to_int4pack_for_cpu(levels, 1)
+        product = torch._weight_int4pack_mm_for_cpu
+    return Entrant(product, (levels - 8).bfloat16() / 8, 4, packed, GROUP, scales_and_zeros)
+
+
+def gemlite_int2(size: int) -> Entrant:
+    from gemlite.helper import A16W2_HQQ_INT
+
+    levels = torch.randint(4, (size, size), dtype=torch.uint8)
+    scales = torch.full((size * size // GROUP, 1), 0.125, dtype=torch.float16)
+    layer = A16W2_HQQ_INT().from_weights(levels, scales, torch.full_like(scales, 1.5))
+    return Entrant(lambda input, layer: layer(input), (levels.half() - 1.5) / 8, 2, layer)
+
+
+def aqlm_2x8(size: int, dtype: torch.dtype) -> Entrant:
+    from aqlm.inference_kernels import get_forward_pass_kernel
+
+    indices, codebooks = (
+        torch.randint(256, (size, size // 8, 2)),
+        torch.randn(2, 256, 1, 8).to(dtype),
+    )
+    dense = (codebooks[0, indices[..., 0]] + codebooks[1, indices[..., 1]]).flatten(1)
+    codes = indices.to(torch.int8)
+    if not codes.is_cuda:
+        codes = codes.transpose(0, 1).contiguous()
+    scales = torch.ones(size, 1, 1, 1, dtype=dtype)
+    return Entrant(
+        get_forward_pass_kernel(codebooks, False), dense, 2, codes, codebooks, scales, None
+    )
+
+
+def race_calls(case: str, calls: dict[str, list[Callable[[], Any]]], graph: bool = True) -> Row:
+    device = torch.get_default_device().type
+    # A default device sends every call of torch through Python, which would be timed too.
+    with torch._C.DisableTorchFunction():
+        if device == "cpu" or not graph:
+            return race(case, {name: each[0] for name, each in calls.items()}, device)
+        count = max(8, *map(len, calls.values()))
+        graphs = {name: graphed((each * count)[:count]) for name, each in calls.items()}
+        return race(case, graphs, device, per=count)
+
+
+def linear(
+    shape: tuple[int, int],
+    block: int,
+    centroids: int,
+    dtype: torch.dtype,
+    batches: list[int],
+    peers: dict[str, Entrant] | None = None,
+) -> Iterator[Row]:
+    _, weight, dense = random_weight(*shape, block, centroids, dtype)
+    entrants = {
+        OURS: Entrant(codebook_linear, dense, 8 * weight[0].nbytes / dense.numel(), *weight),
+        "dense": Entrant(F.linear, dense, 8 * dtype.itemsize, dense),
+        **(peers or {}),
+    }
+    for batch in batches:
+        input = torch.randn(batch, shape[1])
+        calls = {name: entrant.checked_calls(input) for name, entrant in entrants.items()}
+        case = f"{shape[0]}x{shape[1]} d{block} k{centroids} {str(dtype)[6:]} batch {batch}"
+        yield race_calls(case, calls)
+        if dense.is_cuda and peers and batch == 1:
+            yield race_calls(f"{case} eager", calls, graph=False)
+
+
+def convolution(channels: int, side: int, batch: int, dtype: torch.dtype) -> Row:
+    _, weight, dense = random_weight(channels, 9 * channels, 9, 256, dtype)
+    dense = dense.view(channels, channels, 3, 3).contiguous(memory_format=torch.channels_last)
+    input = torch.randn(batch, side, side, channels, dtype=dtype).permute(0, 3, 1, 2)
+
+    def decoded(taps: int) -> Tensor:
+        flat = codebook_decode(*weight, 9 * channels, taps=taps)
+        return (
+            flat.view_as(dense) if taps == 1 else flat.view(-1, 3, 3, channels).permute(0, 3, 1, 2)
+        )
+
+    torch.testing.assert_close((decoded(1), decoded(9)), (dense, dense))
+    calls = {
+        OURS: [lambda: F.conv2d(input, decoded(9), padding=1)],
+        "dense": [lambda: F.conv2d(input, dense, padding=1)],
+        "without taps": [lambda: F.conv2d(input, decoded(1), padding=1)],
+    }
+    return race_calls(f"conv 3x3 {channels}x{side}x{side} batch {batch}", calls)
+
+
+def decode_and_gradient(size: int, block: int, centroids: int) -> Iterator[Row]:
+    indices, weight, dense = random_weight(size, size, block, centroids, torch.float32)
+    _, codebook, scales = weight
+
+    def index_add() -> Tensor:
+        terms = (dense * scales[:, None]).view(-1, block)
+        return torch.zeros_like(codebook).index_add_(0, indices.view(-1), terms)
+
+    decodes = {
+        OURS: [lambda: codebook_decode(*weight, size)],
+        "embedding": [lambda: F.embedding(indices, codebook).flatten(1) * scales[:, None]],
+    }
+    gradients = {OURS: [lambda: codebook_gradient(dense, *weight)[0]], "index_add": [index_add]}
+    for name, calls in ("decode", decodes), ("gradient", gradients):
+        torch.testing.assert_close(*(each[0]() for each in calls.values()), rtol=1e-3, atol=1e-3)
+        yield race_calls(f"{name} {size}x{size} d{block} k{centroids}", calls)
+
+
+def run_cuda() -> Iterator[Row]:
+    half, large = torch.float16, (8192, 8192)
+    peers = {"int4": torch_int4(8192)}
+    if find_spec("gemlite"):
+        peers["gemlite"] = gemlite_int2(8192)
+    if find_spec("aqlm"):
+        peers["aqlm"] = aqlm_2x8(8192, half)
+    yield from linear(large, 4, 256, half, [1, 4, 16], peers)
+    yield from linear(large, 4, 256, half, [32, 64, 128, 256, 1024])
+    yield from linear(large, 4, 256, torch.bfloat16, [1, 16])
+    yield from linear(large, 4, 256, torch.float32, [1, 16, 256])
+    for block, centroids in FORMATS:
+        yield from linear(large, block, centroids, half, [1, 16])
+    for shape in (4096, 4096), (11008, 4096), (4099, 4097), (768, 3072):
+        yield from linear(shape, 4, 256, half, [1, 16, 128, 1024])
+    for layer in (64, 56, 1), (512, 7, 1), (64, 56, 32), (512, 7, 32):
+        yield convolution(*layer, half)
+
+
+def run_cpu() -> Iterator[Row]:
+    single = torch.float32
+    peers = {"int4": torch_int4(4096)}
+    if find_spec("aqlm"):
+        peers["aqlm"] = aqlm_2x8(4096, single)
+    yield from linear((4096, 4096), 4, 256, single, [1], peers)
+    yield from linear((4096, 4096), 4, 256, single, [4, 16, 128])
+    yield from linear((1000, 1000), 4, 256, single, [1, 16, 1024])
+    for block, centroids in FORMATS:
+        yield from linear((4096, 4096), block, centroids, single, [1])
+    for layer in (64, 56, 1), (512, 7, 1), (512, 7, 32):
+        yield convolution(*layer, single)
+
+
+def run(device: str) -> Iterator[Row]:
+    torch.set_default_device(device)
+    yield from run_cuda() if device == "cuda" else run_cpu()
+    yield from decode_and_gradient(1024, 1, 16)
+    yield from decode_and_gradient(4096 if device == "cuda" else 2048, 4, 256)
+
+
+if __name__ == "__main__":
+    main(run)

@@ -1,0 +1,294 @@
+// Decoding, its gradient, and the choice between the ways to multiply.
+#include "cpu/codebook.h"
+
+#include <cmath>
+#include <numeric>
+#include <utility>
+
+namespace compresslib::codebook {
+namespace {
+
+// Rows that are decoded together, so that a line of codes is fetched less often.
+constexpr int kBandRows = 4;
+
+template <int Width>
+struct VectorOf {
+  typedef float Type __attribute__((vector_size(4 * Width), aligned(4), may_alias));
+};
+
+template <>
+struct VectorOf<1> {
+  using Type = float;
+};
+
+// A unit moves as whole vectors, which may run past its end and into the next unit.
+int vector_width(const Weight& weight) {
+  return std::min<int>(kLanes, std::bit_ceil<unsigned>(weight.unit_columns));
+}
+
+// The distance between the float32 rows of a band, with room for the last unit to run over.
+int64_t band_pitch(const Weight& weight) {
+  return round_up(int64_t{weight.units} * weight.unit_columns + kLanes, 32) + 16;
+}
+
+template <int Width, class Code>
+void decode_band(const Weight& weight, const Entries entries, const Code* codes,
+                 const float* scales, float* band) {
+  using Vector = typename VectorOf<Width>::Type;
+  const int64_t pitch = band_pitch(weight);
+  const int units = weight.units, unit_columns = weight.unit_columns;
+  float row_scales[kBandRows];
+  std::copy_n(scales, kBandRows, row_scales);
+  for (int unit = 0; unit < units; ++unit, codes += kTileRows, band += unit_columns) {
+#pragma GCC unroll 4
+    for (int row = 0; row < kBandRows; ++row) {
+      const float* entry = entries.values + entries.index(codes[row]) * entries.pitch;
+      for (int column = 0; column < (Width < kLanes ? 1 : unit_columns); column += Width) {
+        *reinterpret_cast<Vector*>(band + row * pitch + column) =
+            *reinterpret_cast<const Vector*>(entry + column) * row_scales[row];
+      }
+    }
+  }
+}
+
+void deal_in_three(const float* __restrict values, int64_t count, float* __restrict first,
+                   float* __restrict second, float* __restrict third) {
+  for (int64_t i = 0; i < count; ++i) {
+    first[i] = values[3 * i];
+    second[i] = values[3 * i + 1];
+    third[i] = values[3 * i + 2];
+  }
+}
+
+// From (channels, taps) to (taps, channels). Returns where the result is: `row` or `spare`.
+const float* transpose_row(float* row, int channels, int taps, float* spare) {
+  if (taps == 1) return row;
+  if (taps == 9) {
+    // The compiler vectorises a stride of 3 but not of 9, so take the window's axes one at a time.
+    const int64_t third = 3 * channels;
+    deal_in_three(row, third, spare, spare + third, spare + 2 * third);
+    for (int x = 0; x < 3; ++x) {
+      float* target = row + x * channels;
+      deal_in_three(spare + x * third, channels, target, target + third, target + 2 * third);
+    }
+    return row;
+  }
+  for (int tap = 0; tap < taps; ++tap) {
+    for (int channel = 0; channel < channels; ++channel) {
+      spare[tap * channels + channel] = row[channel * taps + tap];
+    }
+  }
+  return spare;
+}
+
+// Adds the band's scaled gradient to `sums`, which is laid out like the entries, and finds each
+// row's dot product with its entries. What runs past a unit lands in the padding of both.
+template <int Width, class Code>
+void add_band(const Weight& weight, const Entries entries, const Code* codes, const float* scales,
+              const float* band, float* sums, float* dots) {
+  using Vector = typename VectorOf<Width>::Type;
+  const int64_t pitch = band_pitch(weight);
+  const int units = weight.units, unit_columns = weight.unit_columns;
+  float row_scales[kBandRows];
+  std::copy_n(scales, kBandRows, row_scales);
+  Vector products[kBandRows] = {};
+  for (int unit = 0; unit < units; ++unit, codes += kTileRows, band += unit_columns) {
+#pragma GCC unroll 4
+    for (int row = 0; row < kBandRows; ++row) {
+      const int64_t entry = entries.index(codes[row]) * entries.pitch;
+      for (int column = 0; column < (Width < kLanes ? 1 : unit_columns); column += Width) {
+        const Vector gradient = *reinterpret_cast<const Vector*>(band + row * pitch + column);
+        products[row] +=
+            gradient * *reinterpret_cast<const Vector*>(entries.values + entry + column);
+        *reinterpret_cast<Vector*>(sums + entry + column) += gradient * row_scales[row];
+      }
+    }
+  }
+  float lanes[kBandRows][Width];
+  std::memcpy(lanes, products, sizeof(lanes));
+  for (int row = 0; row < kBandRows; ++row)
+    dots[row] = std::accumulate(lanes[row], lanes[row] + Width, 0.f);
+}
+
+int rows_in_band(const Weight& weight, int64_t first_row) {
+  return std::min<int64_t>(kBandRows, weight.rows - first_row);
+}
+
+// Multiply-adds that torch's own product does in a cycle, roughly.
+double library_rate(Dtype dtype) {
+#ifdef __AVX2__
+  if (dtype == Dtype::bfloat16 && __builtin_cpu_supports("avx512bf16")) return 64;
+  // MKL uses AVX-512 on Intel's processors alone.
+  if (dtype == Dtype::float32) return __builtin_cpu_is("intel") ? 2 * kLanes : 14;
+  return 4;
+#else
+  return dtype == Dtype::float32 ? 16 : 2;
+#endif
+}
+
+double library_cycles(const Product& product) {
+  const Weight& weight = product.weight;
+  const double values = double(weight.rows) * weight.columns;
+  // From this size malloc maps new pages each time, and touching them costs more than decoding.
+  const bool fresh_pages = values * (weight.dtype == Dtype::float32 ? 4 : 2) >= 32 << 20;
+  return values *
+         ((fresh_pages ? 8 : 0.8) + std::max(1., product.batch / library_rate(weight.dtype)));
+}
+
+}  // namespace
+
+void widen(Dtype dtype, const void* array, int64_t first, int64_t count, float* floats) {
+  simd::with_format(dtype, [&]<class Format>(Format) {
+    const auto* source = static_cast<const typename Format::Bits*>(array) + first;
+    const auto convert = [&](int64_t done, int lanes) {
+      typename Format::Packed packed{};
+      std::memcpy(&packed, source + done, lanes * sizeof(*source));
+      const Floats values = Format::widen(packed);
+      std::memcpy(floats + done, &values, lanes * sizeof(float));
+    };
+    int64_t done = 0;
+    for (; done + kLanes <= count; done += kLanes) convert(done, kLanes);
+    if (done < count) convert(done, count % kLanes);
+  });
+}
+
+void narrow(Dtype dtype, const float* floats, int64_t count, void* array, int64_t first) {
+  simd::with_format(dtype, [&]<class Format>(Format) {
+    auto* target = static_cast<typename Format::Bits*>(array) + first;
+    const auto convert = [&](int64_t done, int lanes) {
+      Floats values{};
+      std::memcpy(&values, floats + done, lanes * sizeof(float));
+      const auto packed = Format::narrow(values);
+      std::memcpy(target + done, &packed, lanes * sizeof(*target));
+    };
+    int64_t done = 0;
+    for (; done + kLanes <= count; done += kLanes) convert(done, kLanes);
+    if (done < count) convert(done, count % kLanes);
+  });
+}
+
+const float* as_floats(Context& context, Dtype dtype, const void* array, int64_t count) {
+  if (dtype == Dtype::float32 || !array) return static_cast<const float*>(array);
+  float* floats = context.scratch<float>(count);
+  widen(dtype, array, 0, count, floats);
+  return floats;
+}
+
+Entries::Entries(Context& context, const Weight& weight, int width)
+    : count(weight.entries()),
+      pitch(round_up(weight.unit_columns, width)),
+      values(context.scratch<float>(int64_t{count} * pitch)) {
+  const float* codebook =
+      as_floats(context, weight.dtype, weight.codebook, weight.centroids * weight.block);
+  if (pitch == weight.block && count == weight.centroids) {
+    std::copy_n(codebook, weight.centroids * pitch, values);
+    return;
+  }
+  std::fill_n(values, count * pitch, 0.f);
+  for (int entry = 0; entry < count; ++entry) {
+    for (int place = 0; place < weight.codes_per_unit; ++place) {
+      std::copy_n(codebook + weight.centroid(entry, place) * weight.block, weight.block,
+                  values + entry * pitch + place * weight.block);
+    }
+  }
+}
+
+void decode(Context& context, const Weight& weight, int taps, void* dense) {
+  const int width = vector_width(weight);
+  const Entries entries(context, weight, width);
+  const int64_t bands = ceil_div(weight.rows, kBandRows), pitch = band_pitch(weight);
+  const int workers = worker_count(bands, 0.5 * weight.rows * weight.columns);
+  float* buffers = context.scratch<float>(workers * (kBandRows + 1) * pitch);
+  share_out(workers, bands, [&](int worker, int64_t begin, int64_t end) {
+    float* band = buffers + worker * (kBandRows + 1) * pitch;
+    float* spare = band + kBandRows * pitch;
+    for (int64_t first = begin * kBandRows; first < end * kBandRows; first += kBandRows) {
+      const int rows = rows_in_band(weight, first);
+      float scales[kBandRows] = {};
+      widen(weight.dtype, weight.scales, first, rows, scales);
+      with_codes(weight, [&](const auto* codes) {
+        with_width(width, [&](auto width) {
+          decode_band<width()>(weight, entries, codes + weight.offset(first, 0), scales, band);
+        });
+      });
+      for (int row = 0; row < rows; ++row) {
+        const float* values = transpose_row(band + row * pitch, weight.columns / taps, taps, spare);
+        narrow(weight.dtype, values, weight.columns, dense, (first + row) * weight.columns);
+      }
+    }
+  });
+}
+
+void gradient(Context& context, const Weight& weight, const void* dense_gradient,
+              void* codebook_gradient, void* scales_gradient) {
+  const int width = vector_width(weight);
+  const Entries entries(context, weight, width);
+  const int64_t bands = ceil_div(weight.rows, kBandRows), pitch = band_pitch(weight);
+  const int64_t values = round_up(int64_t{entries.count} * entries.pitch, 16);
+  const int workers = worker_count(std::min(bands, weight.rows * weight.columns / values),
+                                   0.5 * weight.rows * weight.columns);
+  // Each worker has its own sums, which it moves to float64 before they grow long.
+  const int64_t bands_to_move = ceil_div(64 * entries.count, kBandRows * weight.units + 1);
+  const int64_t floats = kBandRows * pitch + values;
+  float* buffers = context.scratch<float>(workers * floats);
+  double* totals = context.scratch<double>(workers * values);
+  share_out(workers, bands, [&](int worker, int64_t begin, int64_t end) {
+    float* band = buffers + worker * floats;
+    float* sums = band + kBandRows * pitch;
+    double* own_totals = totals + worker * values;
+    std::fill_n(band, floats, 0.f);
+    std::fill_n(own_totals, values, 0.);
+    for (int64_t index = begin; index < end; ++index) {
+      const int64_t first = index * kBandRows;
+      const int rows = rows_in_band(weight, first);
+      float scales[kBandRows] = {}, dots[kBandRows];
+      widen(weight.dtype, weight.scales, first, rows, scales);
+      for (int row = 0; row < rows; ++row) {
+        widen(weight.dtype, dense_gradient, (first + row) * weight.columns, weight.columns,
+              band + row * pitch);
+      }
+      std::fill(band + rows * pitch, sums, 0.f);
+      with_codes(weight, [&](const auto* codes) {
+        with_width(width, [&](auto width) {
+          add_band<width()>(weight, entries, codes + weight.offset(first, 0), scales, band, sums,
+                            dots);
+        });
+      });
+      narrow(weight.dtype, dots, rows, scales_gradient, first);
+      if ((end - 1 - index) % bands_to_move) continue;
+      for (int64_t value = 0; value < values; ++value)
+        own_totals[value] += std::exchange(sums[value], 0.f);
+    }
+  });
+
+  for (int worker = 1; worker < workers; ++worker) {
+    for (int64_t value = 0; value < values; ++value)
+      totals[value] += totals[worker * values + value];
+  }
+  float* result = context.scratch<float>(weight.centroids * weight.block);
+  std::fill_n(result, weight.centroids * weight.block, 0.f);
+  for (int entry = 0; entry < entries.count; ++entry) {
+    for (int place = 0; place < weight.codes_per_unit; ++place) {
+      float* centroid = result + weight.centroid(entry, place) * weight.block;
+      const double* terms = totals + entry * entries.pitch + place * weight.block;
+      for (int column = 0; column < weight.block; ++column) centroid[column] += terms[column];
+    }
+  }
+  narrow(weight.dtype, result, weight.centroids * weight.block, codebook_gradient, 0);
+}
+
+bool multiply(Context& context, const Product& product, Path path) {
+  const double by_table = table_cycles(product);
+  if (path == Path::fastest) {
+    const double fused = fused_cycles(product),
+                 least = std::min({by_table, fused, library_cycles(product)});
+    path = least == by_table ? Path::table : least == fused ? Path::fused : Path::library;
+  }
+  if (path == Path::library) return false;
+  if (path == Path::fused || std::isinf(by_table) || !multiply_by_table(context, product)) {
+    multiply_fused(context, product);
+  }
+  return true;
+}
+
+}  // namespace compresslib::codebook

@@ -1,0 +1,86 @@
+// What the codebook kernels share. They all work in float32.
+#pragma once
+
+#include <algorithm>
+#include <cstring>
+
+#include "api/codebook.h"
+#include "cpu/formats.h"
+#include "cpu/parallel.h"
+#include "cpu/simd.h"
+
+namespace compresslib::codebook {
+
+using simd::Floats;
+using simd::kLanes;
+
+// Between `count` floats and the values from `first` on in an array of any dtype.
+void widen(Dtype, const void* array, int64_t first, int64_t count, float* floats);
+void narrow(Dtype, const float* floats, int64_t count, void* array, int64_t first);
+
+// A whole array as floats: itself, or a copy. Null stays null.
+const float* as_floats(Context&, Dtype, const void* array, int64_t count);
+
+// The values that each possible unit stands for, padded with zeros to a multiple of `width`.
+struct Entries {
+  Entries(Context&, const Weight&, int width);
+
+  // Always in bounds: there is an entry for every byte, and a power of two of them for wider units.
+  int64_t index(uint8_t unit) const { return unit; }
+  int64_t index(uint16_t unit) const { return unit & (count - 1); }
+
+  int count, pitch;
+  float* values;
+};
+
+// Calls body(worker, begin, end) in parallel, on even shares of [0, count).
+template <class Body>
+void share_out(int workers, int64_t count, const Body& body) {
+  parallel_for(workers, 1, [&](int64_t first, int64_t last) {
+    for (int64_t worker = first; worker < last; ++worker) {
+      body(worker, count * worker / workers, count * (worker + 1) / workers);
+    }
+  });
+}
+
+// As many as have a task each, and enough work to pay for waking a thread.
+inline int worker_count(int64_t tasks, double cycles) {
+  constexpr double kCyclesToPay = 20000;
+  return std::max(1., std::min({double(thread_count()), double(tasks), cycles / kCyclesToPay}));
+}
+
+// Calls body with a std::integral_constant of `width`, a power of two up to kLanes.
+template <int Most = kLanes, class Body>
+void with_width(int width, const Body& body) {
+  if constexpr (Most > 1) {
+    if (width < Most) return with_width<Most / 2>(width, body);
+  }
+  body(std::integral_constant<int, Most>{});
+}
+
+// Calls body with the codes, as an array of units.
+template <class Body>
+void with_codes(const Weight& weight, const Body& body) {
+  if (weight.wide()) return body(static_cast<const uint16_t*>(weight.codes));
+  body(static_cast<const uint8_t*>(weight.codes));
+}
+
+// Scales a sample's sums for `count` rows in place, adds the bias, and writes them out.
+inline void write_outputs(const Product& product, const float* scales, const float* bias,
+                          int64_t sample, int64_t first_row, int64_t count, float* sums) {
+  for (int64_t row = 0; row < count; ++row) {
+    sums[row] = sums[row] * scales[first_row + row] + (bias ? bias[first_row + row] : 0.f);
+  }
+  narrow(product.weight.dtype, sums, count, product.output,
+         sample * product.weight.rows + first_row);
+}
+
+// Each path's estimate of its cycles on one core; infinite where it cannot serve.
+double table_cycles(const Product&);
+double fused_cycles(const Product&);
+
+// False if it met a value that is not finite, which its integer tables cannot hold.
+bool multiply_by_table(Context&, const Product&);
+void multiply_fused(Context&, const Product&);
+
+}  // namespace compresslib::codebook

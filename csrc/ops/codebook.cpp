@@ -1,0 +1,104 @@
+#include "api/codebook.h"
+
+#include <array>
+#include <tuple>
+
+#include "ops/backend.h"
+
+namespace compresslib::codebook {
+namespace {
+
+// Positions within a row, and within the codebook, are 32-bit.
+constexpr int64_t kMostColumns = 1 << 27;
+constexpr int64_t kLongestBlock = 1 << 15;
+
+Weight checked_weight(Call& call, const Tensor& codes, const Tensor& codebook, const Tensor& scales,
+                      int64_t columns) {
+  STD_TORCH_CHECK(codebook.dim() == 2, "codebook must have shape (centroids, block)");
+  const int64_t centroids = codebook.size(0), block = codebook.size(1), rows = scales.numel();
+  STD_TORCH_CHECK(1 <= centroids && centroids <= kMostCentroids && 1 <= block &&
+                      block <= kLongestBlock && 0 <= columns && columns <= kMostColumns,
+                  "no kernel for ", centroids, " centroids of ", block, " values and ", columns,
+                  " columns");
+  const Layout layout(rows, columns, block, centroids);
+  const ScalarType type = codebook.scalar_type();
+  const Weight weight{
+      layout, floating_dtype(codebook, "codebook"),
+      call.data(codes, "codes", layout.wide() ? ScalarType::Short : ScalarType::Byte,
+                {layout.tiles(), layout.units, kTileRows}),
+      call.data(codebook, "codebook", type, {centroids, block}),
+      call.data(scales, "scales", type, {rows})};
+  return weight;
+}
+
+// Kernels load codes 16 bytes at a time, and a view into a file's buffer may start anywhere.
+Tensor aligned(const Tensor& codes) {
+  return reinterpret_cast<uintptr_t>(codes.data_ptr()) % 16 ? torch::stable::clone(codes) : codes;
+}
+
+Tensor decoded(Call& call, const Weight& weight, int taps, ScalarType type) {
+  Tensor dense = call.empty({weight.rows, weight.columns}, type);
+  if (dense.numel()) decode(call, weight, taps, dense.data_ptr());
+  return dense;
+}
+
+Tensor library_linear(const Tensor& input, const Tensor& dense, const std::optional<Tensor>& bias) {
+  using torch::stable::detail::from;
+  std::array<StableIValue, 3> stack{from(input), from(dense), from(bias)};
+  TORCH_ERROR_CODE_CHECK(
+      torch_call_dispatcher("aten::linear", "", stack.data(), TORCH_ABI_VERSION));
+  return torch::stable::detail::to<Tensor>(stack[0]);
+}
+
+Tensor decode_op(Tensor codes, Tensor codebook, Tensor scales, int64_t columns, int64_t taps) {
+  Call call(codebook);
+  codes = aligned(codes);
+  const Weight weight = checked_weight(call, codes, codebook, scales, columns);
+  STD_TORCH_CHECK(taps >= 1 && columns % taps == 0, taps, " taps do not divide ", columns,
+                  " columns");
+  return decoded(call, weight, taps, codebook.scalar_type());
+}
+
+std::tuple<Tensor, Tensor> gradient_op(Tensor dense_gradient, Tensor codes, Tensor codebook,
+                                       Tensor scales) {
+  Call call(codebook);
+  STD_TORCH_CHECK(dense_gradient.dim() == 2, "gradient must have shape (rows, columns)");
+  codes = aligned(codes);
+  const Weight weight = checked_weight(call, codes, codebook, scales, dense_gradient.size(1));
+  const ScalarType type = codebook.scalar_type();
+  const void* dense = call.data(dense_gradient, "gradient", type, {weight.rows, weight.columns});
+  Tensor codebook_gradient = call.empty({weight.centroids, weight.block}, type);
+  Tensor scales_gradient = call.empty({weight.rows}, type);
+  gradient(call, weight, dense, codebook_gradient.data_ptr(), scales_gradient.data_ptr());
+  return {codebook_gradient, scales_gradient};
+}
+
+Tensor linear_op(Tensor input, Tensor codes, Tensor codebook, Tensor scales,
+                 std::optional<Tensor> bias, int64_t path) {
+  Call call(input);
+  STD_TORCH_CHECK(input.dim() >= 1, "input must have a dimension");
+  std::vector<int64_t> shape(input.sizes().begin(), input.sizes().end());
+  codes = aligned(codes);
+  const Weight weight = checked_weight(call, codes, codebook, scales, shape.back());
+  const ScalarType type = codebook.scalar_type();
+  const void* input_data = call.data(input, "input", type, shape);
+  const void* bias_data = call.data(bias, "bias", type, {weight.rows});
+  if (input.numel() && weight.rows) {
+    shape.back() = weight.rows;
+    Tensor output = call.empty(shape, type);
+    const Product product{weight, input.numel() / weight.columns, input_data, bias_data,
+                          output.data_ptr()};
+    if (multiply(call, product, static_cast<Path>(path))) return output;
+  }
+  return library_linear(input, decoded(call, weight, 1, type), bias);
+}
+
+}  // namespace
+
+COMPRESSLIB_KERNELS(library) {
+  library.impl("codebook_decode", TORCH_BOX(&decode_op));
+  library.impl("codebook_gradient", TORCH_BOX(&gradient_op));
+  library.impl("codebook_linear", TORCH_BOX(&linear_op));
+}
+
+}  // namespace compresslib::codebook
