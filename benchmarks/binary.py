@@ -1,0 +1,158 @@
+"""The binary ops beside torch's dense, int8 and int4 layers, and beside gemlite's 1-bit layer."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from importlib.util import find_spec
+
+import torch
+from harness import OURS, Row, graphed, main, race
+from torch import Tensor
+from torch.nn import functional as F
+
+from compresslib.ops.binary import (
+    BinaryWeight,
+    binary_conv2d,
+    binary_linear,
+    binary_sign,
+    pack_signs,
+    unpack_signs,
+)
+
+Layer = Callable[[Tensor], Tensor]
+CACHE_BYTES = 128 * 2**20  # twice the L2 of a Hopper card
+MOST_COPIES = 16
+
+# (rows, inputs, outputs)
+XNOR = [(n, n, n) for n in (8192, 4096, 2048, 1024)] + [
+    (4001, 4003, 4005),
+    (256, 4096, 4096),
+    (16, 8192, 8192),
+    (1, 8192, 8192),
+]
+FLOAT = [(rows, 8192, 8192) for rows in (1, 4, 8, 16, 64, 256, 1024, 4096)] + [
+    (1, 4096, 4096),
+    (16, 4096, 11008),
+    (7, 4003, 4005),
+    (1, 1024, 1024),
+    (256, 1024, 1024),
+]
+# (batch, channels, height and width)
+CONVOLUTIONS = [
+    (64, 64, 56),
+    (64, 128, 28),
+    (64, 256, 14),
+    (64, 512, 7),
+    (64, 100, 27),
+    (1, 256, 14),
+]
+
+
+def contest(
+    case: str, input: Tensor, makers: dict[str, Callable[[], Layer]], bytes_read: int
+) -> Iterator[Row]:
+    """Race layers over enough copies of their weights and input to leave the cache behind."""
+    copies = min(MOST_COPIES, -(-CACHE_BYTES // bytes_read))
+    inputs = [input.clone() for _ in range(copies)]
+    calls = {name: [partial(make(), copy) for copy in inputs] for name, make in makers.items()}
+    eager = {name: lambda runs=runs: [run() for run in runs] for name, runs in calls.items()}
+    yield race(f"{case} eager", eager, input.device.type, copies)
+    if input.is_cuda:
+        graphs = {name: graphed(runs) for name, runs in calls.items()}
+        yield race(f"{case} graph", graphs, "cuda", copies)
+
+
+def check(found: Tensor, expected: Tensor) -> None:
+    torch.testing.assert_close(found, expected, atol=0.02 * expected.std().item(), rtol=0.02)
+
+
+def fresh(weight: BinaryWeight) -> BinaryWeight:
+    return weight._replace(bits=weight.bits.clone())
+
+
+def int8_layer(input: Tensor, dense: Tensor) -> Layer:
+    """The product alone: its input is already int8, and its output is not scaled."""
+    rows, signs = binary_sign(input).char(), binary_sign(dense).char()
+    return lambda _: torch._int_mm(rows, signs.T)
+
+
+def int4_layer(input: Tensor, dense: Tensor) -> Layer:
+    """Codes 7 and 9 around a zero of 8, in groups of 128; it takes only bfloat16."""
+    codes = (binary_sign(dense) + 8).byte()
+    packed = torch._convert_weight_to_int4pack(codes[:, ::2] << 4 | codes[:, 1::2], 8)
+    scales = F.pad(dense[:, ::128].abs().T[..., None], (0, 1)).bfloat16().contiguous()
+    rows = input.bfloat16()
+    return lambda _: torch._weight_int4pack_mm(rows, packed, 128, scales)
+
+
+def gemlite_layer(dense: Tensor) -> Layer:
+    from gemlite.helper import A16W1_HQQ_INT
+
+    scales = 2 * dense[:, :1].abs()
+    return A16W1_HQQ_INT().from_weights((dense > 0).byte(), scales, torch.full_like(scales, 0.5))
+
+
+def linear(
+    shape: tuple[int, int, int], binary_input: bool, dtype: torch.dtype, device: str
+) -> Iterator[Row]:
+    rows, columns, outputs = shape
+    input = torch.randn(rows, columns, device=device, dtype=dtype)
+    weight = pack_signs(torch.randn(outputs, columns, device=device, dtype=dtype))
+    dense, name = unpack_signs(weight), str(dtype).removeprefix("torch.")
+    makers: dict[str, Callable[[], Layer]] = {
+        OURS: lambda: partial(binary_linear, weight=fresh(weight), binary_input=binary_input),
+        name: lambda: partial(F.linear, weight=dense.clone()),
+    }
+    expected = F.linear(binary_sign(input) if binary_input else input, dense)
+    check(makers[OURS]()(input), expected)
+    if binary_input and rows > 16 and columns % 8 == 0:
+        makers["int8"] = partial(int8_layer, input, dense)
+        check(makers["int8"]()(input).to(dtype) * weight.scale, expected)
+    if not binary_input and rows <= 16 and columns == 8192 and dtype == torch.float16:
+        makers["int4"] = partial(int4_layer, input, dense)
+        check(makers["int4"]()(input).to(dtype), expected)
+        if find_spec("gemlite") and rows in (1, 16):
+            makers["gemlite"] = partial(gemlite_layer, dense)
+            check(makers["gemlite"]()(input), expected)
+    case = f"{'xnor' if binary_input else 'float'} {rows}x{columns}x{outputs} {name}"
+    yield from contest(case, input, makers, input.nbytes + weight.bits.nbytes)
+
+
+def convolution(
+    shape: tuple[int, int, int], binary_input: bool, last: bool, dtype: torch.dtype, device: str
+) -> Iterator[Row]:
+    batch, channels, side = shape
+    memory = torch.channels_last if last else torch.contiguous_format
+    input = torch.randn(batch, channels, side, side, device=device).to(dtype, memory_format=memory)
+    weight = pack_signs(torch.randn(channels, channels, 3, 3, device=device, dtype=dtype))
+    dense = unpack_signs(weight).to(memory_format=memory)
+    ours = partial(binary_conv2d, weight=weight, padding=1, binary_input=binary_input)
+    library = partial(F.conv2d, weight=dense, padding=1)
+    check(ours(input), library(binary_sign(input) if binary_input else input))
+    kind, layout = "xnor" if binary_input else "float", "NHWC" if last else "NCHW"
+    makers = {OURS: lambda: ours, str(dtype).removeprefix("torch."): lambda: library}
+    yield from contest(
+        f"{kind} 3x3 {batch}x{channels}x{side}x{side} {layout}", input, makers, input.nbytes
+    )
+
+
+def run(device: str) -> Iterator[Row]:
+    if device == "cpu":
+        yield from linear((256, 1024, 1024), True, torch.float32, device)
+        yield from linear((1, 4096, 4096), False, torch.float32, device)
+        yield from convolution((2, 256, 14), True, True, torch.float32, device)
+        return
+    torch.backends.cudnn.benchmark = True
+    for shape in XNOR:
+        yield from linear(shape, True, torch.bfloat16, device)
+    for shape in FLOAT:
+        yield from linear(shape, False, torch.float16, device)
+    for rows in (1, 16, 256):
+        yield from linear((rows, 8192, 8192), False, torch.float32, device)
+    for shape in CONVOLUTIONS:
+        for last in (True, False):
+            yield from convolution(shape, True, last, torch.bfloat16, device)
+    yield from convolution((64, 256, 14), False, True, torch.bfloat16, device)
+
+
+if __name__ == "__main__":
+    main(run)

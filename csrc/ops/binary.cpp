@@ -1,0 +1,150 @@
+#include "api/binary.h"
+
+#include <array>
+
+#include "ops/backend.h"
+
+namespace compresslib::binary {
+namespace {
+
+using Integers = std::vector<int64_t>;
+
+// Kernels index within a row or an axis in 32 bits, and round such sizes up.
+int checked_size(int64_t value, const char* name, int least = 1) {
+  constexpr int kMost = 1 << 30;
+  STD_TORCH_CHECK(least <= value && value <= kMost, name, " must be from ", least, " to ", kMost,
+                  ", not ", value);
+  return value;
+}
+
+Input read_input(const Call& call, const Tensor& tensor, const char* name, Shape shape) {
+  return {call.data(tensor, name, tensor.scalar_type(), shape), floating_dtype(tensor, name)};
+}
+
+Output write_to(const Tensor& tensor) {
+  return {tensor.data_ptr(), floating_dtype(tensor, "the output")};
+}
+
+Weight read_weight(const Call& call, const Tensor& bits, int64_t columns, const Tensor& scale,
+                   const std::optional<Tensor>& bias) {
+  Weight weight{nullptr, checked_size(scale.numel(), "the number of outputs"),
+                checked_size(columns, "the number of columns")};
+  weight.bits =
+      call.data<uint32_t>(bits, "bits", ScalarType::Int, {weight.panels(), weight.words(), kPanel});
+  weight.scale = read_input(call, scale, "scale", {weight.outputs});
+  if (bias) weight.bias = read_input(call, *bias, "bias", {weight.outputs});
+  return weight;
+}
+
+// Kernels read bits 16 bytes at a time, but a view into a larger buffer may start anywhere.
+Tensor aligned(const Tensor& bits) {
+  return reinterpret_cast<uintptr_t>(bits.data_ptr()) % 16 ? torch::stable::clone(bits) : bits;
+}
+
+Tensor dense_linear(const Tensor& input, const Tensor& weight, std::optional<Tensor> bias) {
+  using torch::stable::detail::from;
+  if (bias && bias->scalar_type() != input.scalar_type()) {
+    bias = torch::stable::to(*bias, input.scalar_type());
+  }
+  std::array stack{from(input), from(weight), from(bias)};
+  TORCH_ERROR_CODE_CHECK(
+      torch_call_dispatcher("aten::linear", "", stack.data(), TORCH_ABI_VERSION));
+  return torch::stable::detail::to<Tensor>(stack[0]);
+}
+
+Tensor pack_op(Tensor values) {
+  Call call(values);
+  const int rows = checked_size(values.size(0), "the number of rows");
+  const int columns = checked_size(values.size(1), "the number of columns");
+  Tensor bits =
+      call.empty({ceil_div(rows, kPanel), ceil_div(columns, kWordBits), kPanel}, ScalarType::Int);
+  pack(call, read_input(call, values, "values", {rows, columns}), rows, columns,
+       static_cast<uint32_t*>(bits.data_ptr()));
+  return bits;
+}
+
+Tensor unpack_op(Tensor bits, Tensor scale, int64_t columns, ScalarType dtype) {
+  Call call(bits);
+  const Weight weight = read_weight(call, bits, columns, scale, {});
+  Tensor dense = call.empty({weight.outputs, columns}, dtype);
+  unpack(call, weight, write_to(dense));
+  return dense;
+}
+
+Tensor linear_op(Tensor input, Tensor bits, Tensor scale, std::optional<Tensor> bias,
+                 bool binary_input, ScalarType dtype) {
+  Call call(input);
+  const Input source = read_input(call, input, "input", input.sizes());
+  Integers shape = input.sizes().vec();
+  STD_TORCH_CHECK(!shape.empty(), "input must have a dimension");
+  const int64_t columns = shape.back();
+  bits = aligned(bits);
+  const Weight weight = read_weight(call, bits, columns, scale, bias);
+  const int64_t rows = input.numel() / columns;
+  shape.back() = weight.outputs;
+  if (!binary_input) {
+    STD_TORCH_CHECK(dtype == input.scalar_type(), "a float input must have the output's type, ",
+                    toString(dtype), ", not ", toString(input.scalar_type()));
+    if (!stays_packed(call, source.dtype, rows, weight)) {
+      return dense_linear(input, unpack_op(bits, scale, columns, dtype), bias);
+    }
+  }
+  Tensor output = call.empty(shape, dtype);
+  if (binary_input) {
+    xnor(call, source, {rows, weight.columns}, weight, write_to(output));
+  } else {
+    linear(call, source, rows, weight, output.data_ptr());
+  }
+  return output;
+}
+
+// Input and output are (N, H, W, C) if `channels_last`, else (N, C, H, W). `padding` is
+// (top, left, bottom, right).
+Tensor conv2d_op(Tensor input, Tensor bits, Tensor scale, std::optional<Tensor> bias,
+                 Integers kernel, Integers stride, Integers padding, Integers dilation,
+                 int64_t groups, bool channels_last, ScalarType dtype) {
+  Call call(input);
+  STD_TORCH_CHECK(input.dim() == 4, "input must have 4 dimensions, not ", input.dim());
+  const auto read_axis = [&](int index) {
+    Axis axis{checked_size(input.size((channels_last ? 1 : 2) + index), "the image size"),
+              checked_size(kernel.at(index), "the kernel size"),
+              checked_size(stride.at(index), "stride"),
+              checked_size(padding.at(index), "padding", 0),
+              checked_size(dilation.at(index), "dilation")};
+    const int padded = checked_size(
+        int64_t{axis.size} + axis.before + checked_size(padding.at(index + 2), "padding", 0),
+        "the padded size");
+    const int64_t reach = int64_t{axis.dilation} * (axis.kernel - 1) + 1;
+    STD_TORCH_CHECK(reach <= padded, "the kernel is larger than the padded image");
+    axis.outputs = (padded - reach) / axis.stride + 1;
+    return axis;
+  };
+  const Axis y = read_axis(0), x = read_axis(1);
+  const int64_t images = input.size(0);
+  const int channels = checked_size(input.size(channels_last ? 3 : 1), "the number of channels");
+  const int taps = checked_size(int64_t{y.kernel} * x.kernel, "the kernel's area");
+  checked_size(int64_t{y.size} * x.size, "the image's area");
+  checked_size(int64_t{y.outputs} * x.outputs, "the output's area");
+  checked_size(groups, "groups");
+  STD_TORCH_CHECK(channels % groups == 0 && scale.numel() % groups == 0,
+                  "groups must divide the input and output channels");
+  const Input source = read_input(call, input, "input", input.sizes());
+  bits = aligned(bits);
+  const Weight weight = read_weight(call, bits, channels / groups * taps, scale, bias);
+  Tensor output = channels_last ? call.empty({images, y.outputs, x.outputs, weight.outputs}, dtype)
+                                : call.empty({images, weight.outputs, y.outputs, x.outputs}, dtype);
+  xnor(call, source, {images, int(channels / groups), int(groups), y, x, channels_last}, weight,
+       write_to(output));
+  return output;
+}
+
+}  // namespace
+
+COMPRESSLIB_KERNELS(library) {
+  library.impl("binary_pack", TORCH_BOX(&pack_op));
+  library.impl("binary_unpack", TORCH_BOX(&unpack_op));
+  library.impl("binary_linear", TORCH_BOX(&linear_op));
+  library.impl("binary_conv2d", TORCH_BOX(&conv2d_op));
+}
+
+}  // namespace compresslib::binary
