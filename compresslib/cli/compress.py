@@ -3,7 +3,7 @@
 import math
 import random
 import tempfile
-from contextlib import suppress
+from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
 
@@ -12,15 +12,24 @@ import typer
 
 from ..pipeline.calibration import INPUT_SHARE
 from ..pipeline.compress import run
-from ..pipeline.planner import Request
 from ..pipeline.report import report
+from ..pipeline.request import Request
 from ..pipeline.sizes import parse_size
 from ..storage.files import save
 from .display import progress_bar, say, show
 from .evaluate import Evaluation, check_drop
-from .images import Preprocessing, find_images, image_batches
+from .images import find_images, image_batches
 from .models import open_model
-from .options import AsJson, Device, MaxDrop, Weights, device_named
+from .options import (
+    AsJson,
+    Channels,
+    Device,
+    ImageSize,
+    MaxDrop,
+    Weights,
+    device_named,
+    preprocessing_for,
+)
 
 
 def _check_output(output: Path, weights: Path | None, model: str) -> None:
@@ -37,16 +46,6 @@ def _check_output(output: Path, weights: Path | None, model: str) -> None:
         raise OSError(f"cannot write to the folder {output.parent}: {error.strerror}") from None
 
 
-def _normalisation(mean: str | None, std: str | None) -> dict[str, list[float]]:
-    if mean is None and std is None:
-        return {}
-    with suppress(ValueError):
-        means, stds = ([float(part) for part in str(text).split(",")] for text in (mean, std))
-        if len(means) == len(stds) in (1, 3) and min(stds) > 0:
-            return {"mean": means, "std": stds}
-    raise ValueError("--mean and --std go together, with 1 or 3 numbers each, such as 0.5,0.5,0.5")
-
-
 def compress(
     model: Annotated[
         str,
@@ -61,11 +60,9 @@ def compress(
     weights: Weights = None,
     val: Annotated[Path | None, typer.Option(help="Images to evaluate the result on.")] = None,
     max_drop: MaxDrop = None,
-    image_size: Annotated[
-        int | None, typer.Option(min=1, help="Overrides the model's own.")
-    ] = None,
-    mean: Annotated[str | None, typer.Option(help="Overrides the model's own: R,G,B.")] = None,
-    std: Annotated[str | None, typer.Option(help="Overrides the model's own: R,G,B.")] = None,
+    image_size: ImageSize = None,
+    mean: Channels = None,
+    std: Channels = None,
     memory: Annotated[str, typer.Option(help="The cap on images and activations.")] = "3GiB",
     seed: int = 0,
     device: Device = None,
@@ -82,11 +79,11 @@ def compress(
     torch.manual_seed(seed)
     source = open_model(model, weights)
     dense = source.model.to(device_named(device))
-    facts = source.described(image_size, _normalisation(mean, std))
-    preprocessing = Preprocessing(**facts["preprocessing"])
+    preprocessing = preprocessing_for(source.facts, image_size, mean, std)
+    facts = source.facts | {"preprocessing": asdict(preprocessing)}
     if data:
         preprocessing.check_fits(dense)
-    evaluation = Evaluation(val, dense, facts, max_drop is not None) if val else None
+    evaluation = Evaluation(val, dense, preprocessing, facts, max_drop is not None) if val else None
     if evaluation and {path.resolve() for path in paths} & {
         path.resolve() for path in evaluation.paths
     }:
@@ -110,9 +107,10 @@ def compress(
         )
         small = run(request)
     save(small, output)
-    show(report(small), as_json)
     say(f"Wrote {output}")
     if evaluation:
         comparison = evaluation.run(dense, small)
-        show(comparison, as_json)
+        show(report(small), comparison, as_json=as_json)
         check_drop(comparison, max_drop)
+    else:
+        show(report(small), as_json=as_json)

@@ -19,14 +19,15 @@ def say(message: str) -> None:
     Console(stderr=True, markup=False, emoji=False, highlight=False, soft_wrap=True).print(message)
 
 
-def show(result: Printable, as_json: bool = False) -> None:
-    console = Console()
+def show(*results: Printable, as_json: bool) -> None:
+    """Tables, or one JSON object, in which results after the first go under their own names."""
     if as_json:
-        print(json.dumps(result.to_dict(), indent=1))
-    elif console.is_terminal:
-        console.print(result)
-    else:
-        print(result)
+        others = {type(result).__name__.lower(): result.to_dict() for result in results[1:]}
+        print(json.dumps(results[0].to_dict() | others, indent=1))
+        return
+    console = Console()
+    for result in results:
+        (console.print if console.is_terminal else print)(result)
 
 
 @contextmanager

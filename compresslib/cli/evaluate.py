@@ -12,25 +12,42 @@ from torch import nn
 from ..nn.notes import Note
 from ..pipeline.compare import Comparison, compare
 from ..storage import container
+from ..storage.architectures import fingerprint
 from ..storage.files import load
 from .display import progress_bar, say, show
-from .images import Preprocessing, image_batches
+from .images import Preprocessing, check_image, image_batches
 from .labels import Classes, labelled_images
-from .models import from_config, is_published, open_model, open_published
-from .options import AsJson, Device, MaxDrop, Weights, device_named
+from .models import is_published, open_model, open_published
+from .options import (
+    AsJson,
+    Channels,
+    Device,
+    ImageSize,
+    MaxDrop,
+    Weights,
+    device_named,
+    preprocessing_for,
+)
 
 
 class Evaluation:
     """Images with their labels, checked against a model before any long work."""
 
     def __init__(
-        self, data: Path, model: nn.Module, facts: dict[str, Any], needs_labels: bool
+        self,
+        data: Path,
+        model: nn.Module,
+        preprocessing: Preprocessing,
+        facts: dict[str, Any],
+        needs_labels: bool,
     ) -> None:
-        self._preprocessing = Preprocessing(**facts["preprocessing"])
+        self._preprocessing = preprocessing
         classes = Classes(self._preprocessing.check_fits(model), facts.get("labels"))
         self.paths, self._labels = labelled_images(data, classes)
         if needs_labels and self._labels is None:
             raise ValueError(f"top-1 needs labels, and {data} has no class folders")
+        for path in self.paths:
+            check_image(path)
 
     def run(self, dense: nn.Module | None, small: nn.Module) -> Comparison:
         def batches() -> Iterator[Any]:
@@ -61,6 +78,9 @@ def evaluate(
     ] = None,
     weights: Weights = None,
     max_drop: MaxDrop = None,
+    image_size: ImageSize = None,
+    mean: Channels = None,
+    std: Channels = None,
     device: Device = None,
     as_json: AsJson = False,
 ) -> None:
@@ -83,9 +103,16 @@ def evaluate(
         say("The file does not name its dense weights; pass --model to compare with them.")
 
     small = load(file, copy.deepcopy(source.model) if source else None).to(place).eval()
-    if "preprocessing" not in facts:  # written from Python
-        facts |= (source or from_config(small)).described()
-    evaluation = Evaluation(data, small, facts, max_drop is not None or source is None)
+    if source:
+        if facts.get("dense", actual := fingerprint(source.model)) != actual:
+            raise ValueError(
+                f"{file} was made from other dense weights; check --model and --weights"
+            )
+        facts = source.facts | facts
+    preprocessing = preprocessing_for(facts, image_size, mean, std)
+    evaluation = Evaluation(
+        data, small, preprocessing, facts, max_drop is not None or source is None
+    )
     comparison = evaluation.run(source.model.to(place) if source else None, small)
-    show(comparison, as_json)
+    show(comparison, as_json=as_json)
     check_drop(comparison, max_drop)

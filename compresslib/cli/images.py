@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -14,6 +15,7 @@ from torch import Tensor, nn
 
 from ..pipeline.batches import main_outputs
 from ..storage.architectures import require
+from .display import say
 
 SUFFIXES = {
     ".jpg",
@@ -85,27 +87,45 @@ def find_images(folder: Path) -> list[Path]:
         raise error
 
     found: list[Path] = []
+    others: list[Path] = []
     for parent, folders, files in os.walk(folder, onerror=fail, followlinks=True):
         above = {path.resolve() for path in (Path(parent), *Path(parent).parents)}
         folders[:] = [
             n for n in folders if not is_clutter(n) and Path(parent, n).resolve() not in above
         ]
-        paths = (Path(parent, name) for name in files if not is_clutter(name))
-        found += (path for path in paths if path.suffix.lower() in SUFFIXES)
+        for path in (Path(parent, name) for name in files if not is_clutter(name)):
+            (found if path.suffix.lower() in SUFFIXES else others).append(path)
+    if others:
+        say(f"Left out {len(others)} files without an image suffix, such as {min(others)}")
     if not found:
         raise FileNotFoundError(f"{folder} holds no images ({', '.join(sorted(SUFFIXES))})")
     return sorted(found)
 
 
-def read_image(path: Path) -> Any:
-    """An upright RGB image, whatever its format. Transparent parts are white, as in a viewer."""
+@contextmanager
+def _opened(path: Path) -> Iterator[Any]:
     pillow = require("PIL.Image")
     try:
         with pillow.open(path) as file:
-            image = require("PIL.ImageOps").exif_transpose(file)
+            if file.mode in ("I", "F"):
+                raise ValueError("32-bit pixels have no set range; save it with 8 or 16 bits")
+            yield file
     except (OSError, SyntaxError, ValueError, pillow.DecompressionBombError) as error:
         raise ValueError(f"cannot read the image {path}: {error}") from None
-    if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip to white
+
+
+def check_image(path: Path) -> None:
+    """Reads the header alone."""
+    with _opened(path):
+        pass
+
+
+def read_image(path: Path) -> Any:
+    """An upright RGB image, whatever its format. Transparent parts are white, as in a viewer."""
+    pillow = require("PIL.Image")
+    with _opened(path) as file:
+        image = require("PIL.ImageOps").exif_transpose(file)
+    if image.mode.startswith("I;16"):  # `convert` would clip it to white
         image = pillow.fromarray((np.asarray(image) >> 8).astype(np.uint8))
     if image.has_transparency_data:
         white = pillow.new("RGBA", image.size, "white")

@@ -5,7 +5,7 @@ import pickle
 import pkgutil
 import re
 import sys
-from dataclasses import asdict, dataclass, field, fields, replace
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +14,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import nn
 
-from ..storage.architectures import rebuilds, require
-from .display import say
+from ..storage.architectures import Facts, configured, rebuilds, require
 from .images import Preprocessing
 
 _FACTORY = re.compile(r"[\w.]+:[\w.]+")
@@ -26,34 +25,14 @@ _FORMS = "a timm model's Hugging Face id or folder, torchvision/NAME, or package
 @dataclass
 class Source:
     model: nn.Module
-    preprocessing: Preprocessing | None  # None where the model does not say
-    facts: dict[str, Any] = field(default_factory=dict)  # for the file
-
-    def described(
-        self, image_size: int | None = None, normal: dict[str, Any] | None = None
-    ) -> dict[str, Any]:
-        """The facts with the preprocessing, in which a size or a mean and std may be overridden."""
-        images = replace(self.preprocessing or Preprocessing(), **(normal or {}))
-        height, width = (image_size, image_size) if image_size else images.input_size[1:]
-        images = replace(images, input_size=(len(images.mean), height, width))
-        if self.preprocessing is None:
-            say(f"The model has no configuration for images, so they get {images}")
-        return self.facts | {"preprocessing": asdict(images)}
-
-
-def from_config(model: nn.Module) -> Source:
-    config = getattr(model, "pretrained_cfg", None)
-    if not isinstance(config, dict):
-        return Source(model, None)
-    known = {f.name: config[f.name] for f in fields(Preprocessing) if config.get(f.name)}
-    names = config.get("label_names")
-    return Source(model, Preprocessing(**known), {"labels": list(names)} if names else {})
+    facts: Facts  # for the file
 
 
 def _timm(location: str, config: Path, pretrained: bool) -> Source:
     if "architecture" not in json.loads(config.read_text("utf-8-sig")):
         raise ValueError(f"{location.partition(':')[2]} is not a timm model; give {_FORMS}")
-    return from_config(require("timm").create_model(location, pretrained=pretrained))
+    model = require("timm").create_model(location, pretrained=pretrained)
+    return Source(model, configured(model))
 
 
 def _from_hub(name: str, pretrained: bool) -> Source:
@@ -88,11 +67,8 @@ def _torchvision(name: str, weights: dict[str, Any] | None) -> Source:
         crop / (recipe.resize_size[0] + 1e-6),  # timm floors the size that it derives
     )
     architecture = {"library": "torchvision", "name": name, "classes": classes}
-    return Source(
-        model,
-        preprocessing,
-        {"architecture": architecture} if rebuilds(architecture, model) else {},
-    )
+    named = {"architecture": architecture} if rebuilds(architecture, model) else {}
+    return Source(model, {"preprocessing": asdict(preprocessing), **named})
 
 
 def _from_factory(name: str) -> Source:
@@ -101,10 +77,13 @@ def _from_factory(name: str) -> Source:
         factory = pkgutil.resolve_name(name)
     except (ImportError, AttributeError) as error:
         raise ValueError(f"cannot import {name}: {error}") from None
-    model = factory()
+    try:
+        model = factory()
+    except TypeError as error:
+        raise ValueError(f"cannot call {name} without arguments: {error}") from error
     if not isinstance(model, nn.Module):
         raise ValueError(f"{name} returned a {type(model).__name__}, not a torch.nn.Module")
-    return from_config(model)
+    return Source(model, configured(model))
 
 
 def _read_weights(path: Path) -> dict[str, Any]:

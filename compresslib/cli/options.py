@@ -1,10 +1,16 @@
 """Options that several commands share."""
 
+from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
 import torch
 import typer
+
+from ..storage.architectures import Facts
+from .display import say
+from .images import Preprocessing
 
 Weights = Annotated[Path | None, typer.Option(help="A state dict for the dense model.")]
 MaxDrop = Annotated[
@@ -14,6 +20,8 @@ MaxDrop = Annotated[
 Device = Annotated[
     str | None, typer.Option(help="cpu, cuda or cuda:N. The default is a GPU, if any.")
 ]
+ImageSize = Annotated[int | None, typer.Option(min=1, help="Overrides the model's own.")]
+Channels = Annotated[str | None, typer.Option(help="Overrides the model's own: R,G,B.")]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON in place of a table.")]
 
 
@@ -24,3 +32,24 @@ def device_named(name: str | None) -> torch.device:
         ).device
     except (RuntimeError, AssertionError) as error:
         raise ValueError(f"cannot use the device {name!r}: {error}") from None
+
+
+def preprocessing_for(
+    facts: Facts, image_size: int | None, mean: str | None, std: str | None
+) -> Preprocessing:
+    """The model's own preprocessing, with what the options override."""
+    images = Preprocessing(**facts.get("preprocessing", {}))
+    if mean is not None or std is not None:
+        means: list[float] = []
+        with suppress(ValueError):
+            means, stds = ([float(part) for part in str(text).split(",")] for text in (mean, std))
+        if len(means) not in (1, 3) or len(means) != len(stds) or min(stds) <= 0:
+            raise ValueError(
+                "--mean and --std go together, with 1 or 3 numbers each, such as 0.5,0.5,0.5"
+            )
+        images = replace(images, mean=means, std=stds)
+    height, width = (image_size, image_size) if image_size else images.input_size[1:]
+    images = replace(images, input_size=(len(images.mean), height, width))
+    if "preprocessing" not in facts:
+        say(f"The model has no configuration for images, so they get {images}")
+    return images

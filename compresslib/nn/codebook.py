@@ -168,6 +168,13 @@ class CodebookConv2d(CodebookLayer):
         padding = self.padding
         if self.padding_mode != "zeros":
             input, padding = F.pad(input, edge_padding(self), self.padding_mode), (0, 0)
-        return F.conv2d(
-            input, self.weight, self.bias, self.stride, padding, self.dilation, self.groups
-        )
+        if input.dim() >= 3 and input.stride(-3) == 1:
+            # Channels-last: decoding in that order saves torch a transposing copy.
+            rows, channels, height, width = self.weight_shape
+            flat = ops.codebook_decode(
+                self.codes, self.codebook, self.scales, self.columns, taps=height * width
+            )
+            weight = flat.view(rows, height, width, channels).permute(0, 3, 1, 2)
+        else:
+            weight = self.weight
+        return F.conv2d(input, weight, self.bias, self.stride, padding, self.dilation, self.groups)

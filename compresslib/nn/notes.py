@@ -18,6 +18,7 @@ class Note:
     error: float | None = None  # relative error of the layer's output
     samples: int | None = None  # calibration samples behind that figure; None if none were given
     silent_inputs: int = 0  # weight columns whose input never varied in those samples
+    scarce: bool = False  # those samples gave it fewer rows than it has inputs
     # On the root alone: the sample counts of calibration, and where the model came from.
     model: dict[str, Any] = field(default_factory=dict)
 
@@ -38,7 +39,7 @@ def annotate(module: nn.Module) -> Note:
     return note
 
 
-def rounded(tensor: Tensor, dtype: torch.dtype) -> Tensor:
+def _rounded(tensor: Tensor, dtype: torch.dtype) -> Tensor:
     """The nearest values that `dtype` holds. Those beyond its range stay as they are."""
     values = tensor.to(dtype).to(tensor.dtype)
     return torch.where(values.isfinite(), values, tensor)
@@ -54,5 +55,5 @@ def freeze(model: ModuleT) -> ModuleT:
         if note := note_of(module):
             for name, dtype in note.precision.items():
                 tensor = getattr(module, name)
-                tensor.copy_(rounded(tensor, dtype))
+                tensor.copy_(_rounded(tensor, dtype))
     return model

@@ -1,6 +1,7 @@
 """Exchanging a model's layers, in both directions."""
 
 import copy
+import operator
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,11 +12,23 @@ from .codebook import CodebookConv2d, CodebookLayer, CodebookLinear
 from .notes import ModuleT, set_note
 
 LAYER_TYPES: tuple[type[CodebookLayer], ...] = (CodebookLinear, CodebookConv2d)
+_HARMLESS = {"__init__", "__repr__", "reset_parameters", "extra_repr"}
 
 
 def codebook_type(layer: nn.Module) -> type[CodebookLayer] | None:
     """The codebook layer that can stand in for this one, which may be one already."""
     return next((kind for kind in LAYER_TYPES if isinstance(layer, (kind, kind.dense_type))), None)
+
+
+def adds_behaviour(layer: nn.Module, parent: type) -> bool:
+    """Whether a swap would lose methods or attributes that the layer's class adds to `parent`."""
+    return "forward" in vars(layer) or any(
+        name not in _HARMLESS
+        for kind in type(layer).__mro__
+        if kind not in parent.__mro__
+        for name, value in vars(kind).items()
+        if callable(value) or not name.startswith("__")
+    )
 
 
 def _attributes_beyond_torch(layer: nn.Module, plain: nn.Module) -> dict[str, Any]:
@@ -49,13 +62,26 @@ def copy_with(model: ModuleT, replacements: Mapping[Any, Any]) -> ModuleT:
     return copy.deepcopy(model, memo)
 
 
-def replace(model: nn.Module, replacements: Mapping[nn.Module, nn.Module]) -> nn.Module:
-    """Swap layers in place under all of their names, and return the root, which may be new."""
-    for parent in list(model.modules()):
-        for name, child in parent._modules.items():
-            if child is not None and child in replacements:
-                parent._modules[name] = replacements[child]
-    return replacements.get(model, model)
+def replace(model: nn.Module, replacements: Mapping[Any, Any]) -> nn.Module:
+    """Swap modules or tensors in place, also in plain lists, tuples and dicts. Returns the root."""
+    by_id = {id(old): new for old, new in replacements.items()}
+    visited: set[int] = set()
+
+    def swapped(value: Any) -> Any:
+        if type(value) is tuple:
+            items = tuple(map(swapped, value))
+            return value if all(map(operator.is_, items, value)) else items
+        if isinstance(value, list | dict) and id(value) not in visited:
+            visited.add(id(value))
+            for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
+                if (new := swapped(item)) is not item:
+                    value[key] = new
+        return by_id.get(id(value), value)
+
+    for module in list(model.modules()):
+        swapped(vars(module))
+    root: nn.Module = swapped(model)
+    return root
 
 
 def decompress(model: nn.Module) -> nn.Module:
@@ -66,6 +92,7 @@ def decompress(model: nn.Module) -> nn.Module:
             dense = replacements[layer] = layer.to_dense()
             plain = type(layer)(**layer.options_of(layer), device="meta")
             vars(dense).update(_attributes_beyond_torch(layer, plain))
+            vars(dense).update({k: copy.copy(v) for k, v in vars(layer).items() if "_hook" in k})
     plain_model = copy_with(model, replacements)
     for module in plain_model.modules():
         set_note(module, None)

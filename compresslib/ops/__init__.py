@@ -1,16 +1,31 @@
 """Kernels, as functions of tensors."""
 
 from .assign import assign, assign_with_feedback, cluster_sums
-from .codebook import codebook_decode, codebook_linear, pack_codes, unpack_codes
+from .binary import (
+    BinaryWeight,
+    binary_conv2d,
+    binary_linear,
+    binary_sign,
+    pack_signs,
+    unpack_signs,
+)
+from .codebook import codebook_decode, codebook_gradient, codebook_linear, pack_codes, unpack_codes
 from .kl import distill_kl
 
 __all__ = [
+    "BinaryWeight",
     "assign",
     "assign_with_feedback",
+    "binary_conv2d",
+    "binary_linear",
+    "binary_sign",
     "cluster_sums",
     "codebook_decode",
+    "codebook_gradient",
     "codebook_linear",
     "distill_kl",
     "pack_codes",
+    "pack_signs",
     "unpack_codes",
+    "unpack_signs",
 ]

@@ -17,13 +17,18 @@ def tensors_in(value: Any) -> list[Tensor]:
     return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
 
 
+def is_plain(value: Any) -> bool:
+    """A tensor that is neither sparse nor nested."""
+    return isinstance(value, Tensor) and value.layout == torch.strided and not value.is_nested
+
+
 def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
     return tree_map_only(Tensor, function, value)
 
 
 def size_of(batch: Any) -> int:
     """Bytes; at least 1, since a batch for a custom `forward` need not hold tensors."""
-    return max(1, sum(tensor.nbytes for tensor in tensors_in(batch)))
+    return max(1, sum(tensor.nbytes for tensor in tensors_in(batch) if is_plain(tensor)))
 
 
 def samples_in(batch: Any) -> int:
@@ -31,7 +36,11 @@ def samples_in(batch: Any) -> int:
 
 
 def each_batch(batches: Iterable[Any]) -> Iterable[Any]:
-    """Iterating over a lone tensor or dict would give its rows or its keys."""
+    """A lone tensor, dict or (input, label) pair is one batch, not several."""
+    if isinstance(batches, tuple | list) and len(batches) == 2 and all(map(is_plain, batches)):
+        inputs, labels = batches
+        if 0 < labels.dim() < inputs.dim() and len(labels) == len(inputs):
+            return [batches]
     return [batches] if isinstance(batches, Tensor | Mapping) else batches
 
 
@@ -78,16 +87,24 @@ def evaluating(model: nn.Module) -> Iterator[None]:
             module.training = training
 
 
+def rows_of(batch: Any, start: int, stop: int) -> Any:
+    return map_tensors(lambda tensor: tensor[start:stop], batch)
+
+
+def is_splittable(batch: Any) -> bool:
+    """Whether everything in the batch shares its first dimension."""
+    first = (samples_in(batch),)
+    leaves = (leaf for leaf in tree_leaves(batch) if not isinstance(leaf, bool | None))
+    return all(is_plain(leaf) and leaf.shape[:1] == first for leaf in leaves)
+
+
 def split(batch: Any, samples: int) -> list[Any]:
-    """Parts of at most `samples`, if everything in the batch shares its first dimension."""
+    """Even parts of at most `samples`, if the batch can be split."""
     count = samples_in(batch)
-    leaves = [leaf for leaf in tree_leaves(batch) if not isinstance(leaf, bool | None)]
-    if count <= samples or any(
-        not isinstance(t, Tensor) or t.shape[:1] != (count,) for t in leaves
-    ):
+    if count <= samples or not is_splittable(batch):
         return [batch]
     parts = -(-count // samples)
-    return [map_tensors(lambda t, i=i: t.tensor_split(parts)[i], batch) for i in range(parts)]  # type: ignore[misc]
+    return [rows_of(batch, count * i // parts, count * (i + 1) // parts) for i in range(parts)]
 
 
 def gather(batches: Iterable[Any], custom: bool, capacity: int, seed: int) -> tuple[list[Any], int]:
@@ -97,7 +114,7 @@ def gather(batches: Iterable[Any], custom: bool, capacity: int, seed: int) -> tu
     held = offered = 0
     for index, batch in enumerate(each_batch(batches)):
         batch = batch if custom else inputs_of(batch)
-        for tensor in tensors_in(batch):
+        for tensor in filter(is_plain, tensors_in(batch)):
             # Masks beside the input may rightly hold -inf.
             if (~tensor.isfinite() if tensor is batch else tensor.isnan()).any():
                 raise ValueError(f"calibration batch {index} holds a NaN or an infinity")

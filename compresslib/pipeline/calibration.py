@@ -1,8 +1,10 @@
 """Calibration data, made ready for one model: a subset that fits, in batches that fit."""
 
 import random
+from bisect import bisect_left
 from collections.abc import Iterable
 from contextlib import suppress
+from itertools import accumulate
 from typing import Any
 
 import torch
@@ -13,8 +15,10 @@ from .batches import (
     Forward,
     default_forward,
     gather,
+    is_splittable,
     main_outputs,
     map_tensors,
+    rows_of,
     samples_in,
     size_of,
     split,
@@ -39,15 +43,12 @@ class Calibration:
         memory: int,
         seed: int,
     ) -> None:
-        self.seed = seed
+        self.seed, self.memory = seed, memory
         self._forward = forward or default_forward
         whole, self.offered = gather(batches, forward is not None, int(memory * INPUT_SHARE), seed)
         self.pass_memory = max(memory - sum(map(size_of, whole)), memory // 2)
 
-        shared = {
-            p: nn.Parameter(p.detach(), False) for p in model.parameters() if not p.is_inference()
-        }
-        self.dense = copy_with(model, shared).eval().requires_grad_(False)
+        self.dense = copy_with(model, {}).eval().requires_grad_(False)
         self.batches = self._split(whole, layers, memory * _PASS_SHARE)
         random.Random(seed).shuffle(self.batches)
         self._prefer_channels_last()
@@ -59,52 +60,44 @@ class Calibration:
                 raise ValueError("the model's output on the calibration data holds a NaN")
 
     def _split(self, batches: list[Any], layers: list[str], most_bytes: float) -> list[Any]:
-        probe = Survey()
+        probe, first = Survey(), batches[0]
         try:
-            probe.watch(self.dense, layers, self._forward, split(batches[0], 2)[0])
+            probe.watch(
+                self.dense,
+                layers,
+                self._forward,
+                rows_of(first, 0, 2) if is_splittable(first) else first,
+            )
         except Exception:
             return batches  # the first dimension is not the batch's; a real fault will recur
-        return [
-            part
-            for batch in batches
-            for part in split(
-                batch,
-                max(
-                    1,
-                    int(samples_in(batch) * most_bytes / max(1, probe.allocated * size_of(batch))),
-                ),
-            )
-        ]
+        half = -(-sum(map(samples_in, batches)) // 2)  # trials need two separate samples
+        parts = []
+        for batch in batches:
+            fitting = samples_in(batch) * most_bytes / max(1, probe.allocated * size_of(batch))
+            parts += split(batch, max(1, min(int(fitting), max(half, 2))))
+        return parts
 
     def _prefer_channels_last(self) -> None:
         """Convolutions run much faster so, but a model that calls `view` on them cannot."""
-        convolutions = [m for m in self.dense.modules() if type(m) is nn.Conv2d]
-        if convolutions:
-            with suppress(Exception):
-                faster = copy_with(
-                    self.dense,
-                    {p: p for p in self.dense.parameters()}
-                    | {
-                        m.weight: nn.Parameter(
-                            m.weight.to(memory_format=torch.channels_last), False
-                        )
-                        for m in convolutions
-                    },
-                )
-                self._forward(faster, map_tensors(torch.clone, max(self.batches, key=samples_in)))
-                self.dense = faster
+        weights = [m.weight for m in self.dense.modules() if type(m) is nn.Conv2d]
+        if not weights:
+            return
+        replacements: dict[Any, Any] = {p: p for p in self.dense.parameters()}
+        for weight in weights:
+            replacements[weight] = nn.Parameter(weight.to(memory_format=torch.channels_last), False)
+        with suppress(Exception):
+            faster = copy_with(self.dense, replacements)
+            self._forward(faster, map_tensors(torch.clone, max(self.batches, key=samples_in)))
+            self.dense = faster
 
     def run(self, model: nn.Module, batch: Any) -> Any:
         if self.survey.changes_inputs:
             batch = map_tensors(torch.clone, batch)
         return self._forward(model, batch)
 
-    def take(self, samples: int, from_end: bool = False) -> list[Any]:
-        """The fewest batches from one end that hold `samples`, or all of them."""
-        taken = []
-        for batch in reversed(self.batches) if from_end else self.batches:
-            if samples <= 0:
-                break
-            taken.append(batch)
-            samples -= samples_in(batch)
-        return taken
+    def two_samples(self, size: int) -> tuple[list[Any], list[Any]]:
+        """Two sets of batches of about `size` samples each, apart unless there is one batch."""
+        totals = list(accumulate(map(samples_in, self.batches)))
+        middle = max(1, min(bisect_left(totals, min(size, totals[-1] / 2)) + 1, len(totals) - 1))
+        end = bisect_left(totals, totals[middle - 1] + size) + 1
+        return self.batches[:middle], self.batches[middle:end] or self.batches

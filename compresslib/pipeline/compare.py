@@ -67,9 +67,9 @@ def _timed(model: nn.Module, forward: Forward, batch: Any) -> tuple[Tensor, floa
     if not outputs:
         raise ValueError("the model returned no floating-point tensor to compare")
     output = outputs[0].float()
-    return output.movedim(1, -1) if output.dim() > 3 else output.unsqueeze(
-        -1
-    ) if output.dim() < 2 else output, elapsed
+    if output.dim() > 3:
+        return output.movedim(1, -1), elapsed
+    return output if output.dim() > 1 else output.reshape(-1, 1), elapsed
 
 
 def _labels(batch: Any, logits: Tensor) -> Tensor | None:
@@ -82,7 +82,13 @@ def _labels(batch: Any, logits: Tensor) -> Tensor | None:
         labels = batch[1] if isinstance(batch, tuple | list) and len(batch) > 1 else None
     if not isinstance(labels, Tensor) or labels.is_floating_point() or logits.shape[-1] < 2:
         return None
-    return labels.to(logits.device) if labels.shape == logits.shape[:-1] else None
+    if labels.shape != logits.shape[:-1]:
+        return None
+    if (labels >= logits.shape[-1]).any():
+        raise ValueError(
+            f"a label is {int(labels.max())}, and the model has {logits.shape[-1]} classes"
+        )
+    return labels.to(logits.device)
 
 
 def _sums(dense: Tensor, small: Tensor) -> dict[str, Tensor | int]:

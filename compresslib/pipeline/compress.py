@@ -15,12 +15,13 @@ from ..quantize.pq import Quantized, quantize, quantize_exactly
 from .batches import Forward, device_of
 from .calibration import DEFAULT_MEMORY
 from .draft import short
+from .isolation import isolated
 from .layers import Layer, find_layers
-from .planner import Planner, Request
+from .planner import Planner
 from .progress import Callback, layer_shares
 from .report import Report, report
+from .request import Request
 from .rules import Rules
-from .suspension import neutral_modes
 from .walk import Walk
 
 
@@ -62,17 +63,17 @@ def _quantize_layers(planner: Planner, choices: dict[Layer, Option], result: nn.
             data, data.batches, student, {layer: pq.block for layer, pq in methods.items()}
         )
 
-    shares = layer_shares(methods, 1 - progress.done)
+    shares, most_samples = layer_shares(methods, 1 - progress.done), 0
     for layer, objective in objectives:
-        quantized = quantize(
-            objective, methods[layer], planner.generator, planner.importance.get(layer)
-        )
+        importance = planner.trials[layer].importance if layer in planner.trials else None
+        quantized = quantize(objective, methods[layer], planner.generator, importance)
         decoded, target = quantized.decode(layer.columns), result.get_submodule(layer.name)
         _fill(target, layer.module, quantized)
         note = annotate(target)
         note.error = short(objective.relative_error(decoded))
         if data is not None:
             note.samples, note.silent_inputs = objective.samples, objective.silent_inputs
+            note.scarce, most_samples = objective.scarce, max(most_samples, objective.samples)
             twin: Any = student.get_submodule(layer.name)
             weight = torch.empty_like(twin.weight).copy_(decoded.reshape(twin.weight.shape))
             twin.weight = nn.Parameter(weight, False)
@@ -86,11 +87,13 @@ def _quantize_layers(planner: Planner, choices: dict[Layer, Option], result: nn.
                     objective.bias_shift(decoded),
                 )
         progress.advance(f"Quantizing {layer.name}", shares[layer])
+    if most_samples:  # fewer than were kept, where even the last layer had no room for all
+        annotate(result).model["samples"] = most_samples
 
 
 def run(request: Request, plan_only: bool = False) -> nn.Module:
     layers = find_layers(request.model)
-    with neutral_modes(device_of(request.model)):
+    with isolated(device_of(request.model), request.seed):
         planner = Planner(request, layers)
         choices = planner.choose()
         result = planner.draft(choices)

@@ -16,7 +16,7 @@ from ..storage.manifest import describe
 from .layers import Layer
 
 # Room for the figures that the notes gain later.
-_SPARE_BYTES, _SPARE_BYTES_PER_LAYER = 32, 12
+_SPARE_BYTES, _SPARE_BYTES_PER_LAYER = 32, 14
 
 
 def halvable_norms(model: nn.Module) -> dict[nn.Module, torch.dtype]:

@@ -10,10 +10,7 @@ from torch import Generator, Tensor, nn
 from torch.nn import functional as F
 
 from ..nn.codebook import CodebookLayer, edge_padding
-from ..nn.swap import codebook_type
-
-# What a subclass may define and still compute what its torch parent does.
-_HARMLESS = {"__init__", "reset_parameters", "extra_repr", "__repr__"}
+from ..nn.swap import adds_behaviour, codebook_type
 
 
 @dataclass(eq=False)
@@ -23,6 +20,7 @@ class Layer:
     names: list[str]
     module: Any
     obstacle: str  # why it cannot be swapped; empty if it can
+    owns_weight: bool  # has a real `weight` parameter, and shares it with no other module
 
     @property
     def name(self) -> str:
@@ -41,22 +39,11 @@ class Layer:
         return weight.detach().flatten(1).float()
 
 
-def _adds_behaviour(module: nn.Module, parent: type) -> bool:
-    return "forward" in vars(module) or any(
-        name not in _HARMLESS
-        and hasattr(value, "__get__")
-        and name not in ("__dict__", "__weakref__")
-        for kind in type(module).__mro__
-        if kind not in parent.__mro__
-        for name, value in vars(kind).items()
-    )
-
-
 def _obstacle(module: Any, owners: Counter[int]) -> str:
     kind = codebook_type(module)
     if kind is None:
         return f"{type(module).__name__} has no compressed form"
-    if _adds_behaviour(module, kind.dense_type):
+    if adds_behaviour(module, kind.dense_type):
         return f"{type(module).__name__} has its own behaviour"
     own = {name for name, _ in (*module.named_parameters(), *module.named_buffers())}
     if own - {"bias"} != {"weight"} or module._modules:
@@ -94,7 +81,9 @@ def find_layers(model: nn.Module) -> list[Layer]:
             if (~parameter.isfinite() if codebook_type(module) else parameter.isnan()).any():
                 raise ValueError(f"{key!r} holds a NaN or an infinity")
         if any(parameter.dim() > 1 for parameter in module.parameters(recurse=False)):
-            layers.append(Layer(names, module, _obstacle(module, owners)))
+            weight = module._parameters.get("weight")
+            owned = weight is not None and weight.is_floating_point() and owners[id(weight)] == 1
+            layers.append(Layer(names, module, _obstacle(module, owners), owned))
     return layers
 
 

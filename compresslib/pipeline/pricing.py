@@ -84,15 +84,11 @@ def price(
 
     with hooked(layers, after=tap):
         for batch in batches:
-            with torch.enable_grad():
-                outputs = [
-                    o
-                    for o in main_outputs(data.run(data.dense, batch))
-                    if o.requires_grad and o.numel()
-                ]
-            directions = [_direction(output, len(outputs), generator) for output in outputs]
             try:
-                if outputs:
+                with torch.enable_grad():
+                    outputs = main_outputs(data.run(data.dense, batch))
+                if outputs := [o for o in outputs if o.requires_grad and o.numel()]:
+                    directions = [_direction(output, len(outputs), generator) for output in outputs]
                     torch.autograd.grad(outputs, anchor, directions, allow_unused=True)
             except torch.OutOfMemoryError:
                 raise

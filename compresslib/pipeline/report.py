@@ -71,6 +71,8 @@ class Report(Printable):
 def _remark(spec: LayerSpec | None, note: Note) -> str:
     if spec is None or note.reason:
         return note.reason
+    if note.scarce:
+        return "saw fewer rows than it has inputs: relies partly on its weights"
     if note.silent_inputs:
         return f"{note.silent_inputs} inputs never varied: clustered on their weights"
     if note.samples == 0:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from .batches import Forward, map_tensors, size_of, tensors_in
+from .batches import Forward, is_plain, map_tensors, size_of, tensors_in
 from .layers import input_of
 
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d)
@@ -47,17 +47,19 @@ class _Watcher(TorchFunctionMode):
     def __init__(self, known: Iterable[Tensor]) -> None:
         super().__init__()
         self.live = self.allocated = 0
-        self.uses: Counter[nn.Module] = Counter()
-        self.makers: dict[int, nn.Module] = {}
-        self._storages = {tensor.data_ptr() for tensor in known}
+        self.uses: Counter[Any] = Counter()
+        self.makers: dict[int, Any] = {}  # by the id of a tensor: what its uses are counted under
+        self._storages = {tensor.data_ptr() for tensor in known if is_plain(tensor)}
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **(kwargs or {}))
         results = tensors_in(result)
-        if results or func is Tensor.__setitem__:
+        if func in (Tensor.to, Tensor.type_as):  # these read only the type of a second tensor
+            self.count_uses(args[0])
+        elif results or func is Tensor.__setitem__:
             self.count_uses((args, kwargs))
         for tensor in results:
-            if tensor.layout == torch.strided:
+            if is_plain(tensor):
                 self._track(tensor.untyped_storage())
         return result
 
@@ -88,6 +90,7 @@ class Survey:
         self.held: dict[str, float] = {}  # while the layer waits to run; in order of first call
         self.allocated = 0.0  # over a whole pass, which is what a backward pass may keep
         self.reused: set[str] = set()
+        self.read_directly: set[str] = set()  # the model uses the weight beside calling the layer
         self.norms: dict[str, str | None] = {}  # the BatchNorm that alone takes the layer's output
         self.changes_inputs = False
 
@@ -96,6 +99,7 @@ class Survey:
         watched = [model.get_submodule(name) for name in layers]
         batch = map_tensors(lambda tensor: tensor.detach().clone(), batch)
         watcher = _Watcher([*model.parameters(), *model.buffers(), *tensors_in(batch)])
+        watcher.makers |= {id(layer.weight): names[layer] for layer in watched}
         calls: Counter[nn.Module] = Counter()
         followers: dict[nn.Module, nn.Module] = {}
 
@@ -126,6 +130,8 @@ class Survey:
             name, norm = names[layer], followers.get(layer)
             if calls[layer] > 1:
                 self.reused.add(name)
+            if watcher.uses[name] > calls[layer]:
+                self.read_directly.add(name)
             alone = norm and calls[norm] == calls[layer] == watcher.uses[layer]
             found = names[norm] if norm and alone else None
             self.norms[name] = found if self.norms.get(name, found) == found else None

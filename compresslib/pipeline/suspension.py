@@ -1,20 +1,13 @@
 """Forward passes that pause before a layer, so that calibration never starts a model over."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-
-@contextmanager
-def neutral_modes(device: torch.device) -> Iterator[None]:
-    """No gradients, autocast or inference mode. Leaving it restores all three."""
-    default = torch.bfloat16 if device.type == "cpu" else torch.float16
-    with torch.inference_mode(False), torch.no_grad(), torch.autocast(device.type, default, False):
-        yield
+from .isolation import neutral_modes
 
 
 def _private_parents(module: nn.Module) -> nn.Module:
@@ -24,7 +17,7 @@ def _private_parents(module: nn.Module) -> nn.Module:
     twin = object.__new__(type(module))
     for name, value in vars(module).items():
         vars(twin)[name] = value.copy() if type(value) in (list, dict) else value
-    twin._modules = {
+    vars(twin)["_modules"] = {
         name: None if child is None else _private_parents(child)
         for name, child in module._modules.items()
     }

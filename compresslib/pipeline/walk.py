@@ -59,6 +59,9 @@ class Walk:
         self._admitted_bytes = 0
 
     def __iter__(self) -> Iterator[tuple[Layer, Objective]]:
+        for layer in list(self._pending):
+            if layer.name in self._data.survey.read_directly:  # its inputs are partly out of sight
+                yield self._finish(layer, self._moments(layer, False))
         yield from self._reused_layers()
         rank = {name: place for place, name in enumerate(self._data.survey.held)}
         with ExitStack() as self._cleanup:
@@ -69,14 +72,18 @@ class Walk:
                     continue
                 # A layer that the survey never saw goes first, so that its batches catch up.
                 layer = min(map(self._waits_at, self._runs), key=lambda at: rank.get(at.name, -1))
-                if self._has_room(rank.get(layer.name, 0)):
-                    self._admit()
+                held = max(
+                    list(self._data.survey.held.values())[rank.get(layer.name, 0) :], default=0
+                )
+                if self._has_room(held):
+                    while self._has_room(held):
+                        self._admit()
                     continue
                 waiting = [run for run in self._runs if self._waits_at(run) is layer]
                 yield self._finish(layer, self._measure(layer, waiting))
                 for run in waiting:
                     run.student.advance()
-                self._drop_ended()
+                self._runs = list(filter(self._goes_on, self._runs))
         for layer in list(self._pending):
             yield layer, Objective(layer.matrix())
 
@@ -84,13 +91,12 @@ class Walk:
         assert run.student.layer is not None
         return self._layers[run.student.layer]
 
-    def _has_room(self, rank: int) -> bool:
-        """Room is judged at the fullest point still to come, so no batch ever has to leave."""
+    def _has_room(self, held: float) -> bool:
+        """`held` is of the fullest point still to come, so that no batch ever has to leave."""
         if not self._queue:
             return False
-        held = max(list(self._data.survey.held.values())[rank:], default=0)
         needed = held * (self._admitted_bytes + size_of(self._queue[-1]))
-        return needed * (2 if self._teacher else 1) <= self._data.pass_memory
+        return needed * (1 if self._teacher is None else 2) <= self._data.pass_memory
 
     def _start(self, model: nn.Module, batch: Any) -> Pass:
         started = Pass(
@@ -103,20 +109,20 @@ class Walk:
     def _admit(self) -> None:
         batch = self._queue.pop()
         teacher = None if self._teacher is None else self._start(self._teacher, batch)
-        self._runs.append(_Run(batch, self._start(self._student, batch), teacher))
         self._admitted_bytes += size_of(batch)
-        self._drop_ended()
+        if self._goes_on(run := _Run(batch, self._start(self._student, batch), teacher)):
+            self._runs.append(run)
 
-    def _drop_ended(self) -> None:
-        for run in self._runs:
-            if run.student.layer is None:
-                self._admitted_bytes -= size_of(run.batch)
-                if run.teacher is not None:
-                    run.teacher.close()
-        self._runs = [run for run in self._runs if run.student.layer is not None]
+    def _goes_on(self, run: _Run) -> bool:
+        """Frees the room of a run that has ended."""
+        if run.student.layer is None:
+            self._admitted_bytes -= size_of(run.batch)
+            if run.teacher is not None:
+                run.teacher.close()
+        return run.student.layer is not None
 
     def _moments(self, layer: Layer, taught: bool) -> Moments:
-        segment = segment_width(layer.columns, self._alignments[layer])
+        segment = segment_width(layer.columns, self._alignments[layer], self._data.memory)
         outputs = layer.rows if taught and segment == layer.columns else 0
         return Moments(layer.columns, segment, outputs, layer.module.weight.device)
 

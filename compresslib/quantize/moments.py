@@ -8,13 +8,16 @@ from .products import row_products
 _STRIP = 256
 _TRANSPOSED_ROWS = 256  # at a time, to stay in cache
 _PENDING_ROWS = 2048
-_WIDEST_WHOLE = 8192
-_SEGMENT = 2880
+_ALWAYS_WHOLE = 1024
+_BYTES_PER_ENTRY = 48  # a covariance and its factors are about six copies, in half of the memory
 
 
-def segment_width(columns: int, alignment: int) -> int:
+def segment_width(columns: int, alignment: int, memory: int) -> int:
     """Very wide layers keep covariances within segments only, or memory would grow as columns²."""
-    return columns if columns <= _WIDEST_WHOLE else -(-_SEGMENT // alignment) * alignment
+    entries = max(_ALWAYS_WHOLE**2, memory // _BYTES_PER_ENTRY)
+    if columns**2 <= entries:
+        return columns
+    return min(columns, max(1, entries // columns // alignment) * alignment)
 
 
 class Moments:

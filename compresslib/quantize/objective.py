@@ -25,6 +25,7 @@ class Objective:
     silent_inputs: int = 0
     # Where a bias can take up the mean error: the mean input, and what it should map to.
     means: tuple[Tensor, Tensor] | None = None
+    scarce: bool = False  # fewer rows than columns: most directions of the input went unseen
 
     def bias_shift(self, quantized: Tensor) -> Tensor:
         if self.means is None:
@@ -35,7 +36,7 @@ class Objective:
         """The root mean square of the output's error over that of the output."""
         unit = self.target.abs().max().clamp_min(1e-30)
         error, signal = (
-            (rows * times(rows, self.hessians)).sum()
+            (rows * (times(rows, self.hessians) + self.scarce * self.damping * rows)).sum()
             for rows in ((self.target - quantized) / unit, self.target / unit)
         )
         return (error / signal.clamp_min(1e-30)).clamp_min(0).sqrt().item()
@@ -76,14 +77,14 @@ def objective_from(weight: Tensor, moments: Moments, centred: bool) -> Objective
 
     target, output_mean = weight, weight @ input_mean
     scarcity = moments.segment / moments.count
-    scarce = scarcity * _ROWS_PER_COLUMN > 1
+    few = scarcity * _ROWS_PER_COLUMN > 1
     if len(moments.cross):
         cross, mapped = moments.cross / unit, times(weight, hessians)
         # Outputs that the inputs do not explain at all belong to other rows, as after a top-k.
         if ((2 * cross - mapped) * weight).sum() > 0.05 * moments.output_variance / unit:
-            lower = cholesky(hessians[0], max(1.0, scarcity) if scarce else 0.05)
+            lower = cholesky(hessians[0], max(1.0, scarcity) if few else 0.05)
             target = weight + torch.cholesky_solve((cross - mapped).T, lower).T
             output_mean = moments.mean[columns:]
-    damping = 0.2 * max(1.0, scarcity) if scarce else 0.01
+    damping = 0.2 * max(1.0, scarcity) if few else 0.01
     means = (input_mean, output_mean) if centred else None
-    return Objective(target, hessians, damping, moments.samples, silent, means)
+    return Objective(target, hessians, damping, moments.samples, silent, means, scarcity > 1)

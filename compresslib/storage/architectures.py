@@ -1,13 +1,15 @@
 """Models that a file can name. The name is looked up in a registry, and never imported."""
 
 import sys
+import zlib
 from importlib import import_module
 from typing import Any
 
 import torch
 from torch import nn
 
-Architecture = dict[str, Any]
+Facts = dict[str, Any]  # what a file says about its model as a whole
+_PREPROCESSING = ("input_size", "interpolation", "mean", "std", "crop_pct", "crop_mode")
 
 
 def require(module: str, extra: str = "vision") -> Any:
@@ -19,8 +21,13 @@ def require(module: str, extra: str = "vision") -> Any:
         ) from error
 
 
-def build(architecture: Architecture) -> nn.Module:
+def _settings(config: dict[str, Any]) -> dict[str, Any]:
+    return {key: config[key] for key in _PREPROCESSING if config.get(key)}
+
+
+def build(facts: Facts) -> nn.Module:
     """An untrained model."""
+    architecture = facts["architecture"]
     library, name = architecture["library"], str(architecture["name"])
     if library not in ("timm", "torchvision"):
         raise ValueError(f"cannot build a model from {library!r}; pass the model to load into")
@@ -32,6 +39,7 @@ def build(architecture: Architecture) -> nn.Module:
     with torch.random.fork_rng(devices=[]):
         if library == "timm":
             model: nn.Module = package.create_model(name, num_classes=classes)
+            vars(model)["pretrained_cfg"].update(_settings(facts.get("preprocessing", {})))
             return model
         if name not in package.models.list_models(package.models):
             raise ValueError(f"{name!r} is not an image classifier; pass the model to load into")
@@ -56,19 +64,39 @@ def _outline(model: nn.Module) -> list[Any]:
     ]
 
 
-def rebuilds(architecture: Architecture, model: nn.Module) -> bool:
+def rebuilds(architecture: dict[str, Any], model: nn.Module) -> bool:
     """Whether `build` gives this very model; its owner may have changed it since."""
     try:
-        return _outline(build(architecture)) == _outline(model)
+        return _outline(build({"architecture": architecture})) == _outline(model)
     except ValueError:
         return False
 
 
-def identify(model: nn.Module) -> Architecture | None:
-    """The architecture of a timm model, which knows its own name."""
+def configured(model: nn.Module) -> Facts:
+    """The preprocessing and class names that a timm model carries."""
     config = getattr(model, "pretrained_cfg", None)
-    if "timm" not in sys.modules or not isinstance(config, dict):
-        return None
-    classes = getattr(model, "num_classes", 0)
-    architecture = {"library": "timm", "name": config.get("architecture"), "classes": classes}
-    return architecture if rebuilds(architecture, model) else None
+    if not isinstance(config, dict):
+        return {}
+    names = config.get("label_names")
+    return {"preprocessing": _settings(config)} | ({"labels": list(names)} if names else {})
+
+
+def identify(model: nn.Module) -> Facts:
+    """The same, with the architecture if its name builds this very model."""
+    facts = configured(model)
+    if facts and "timm" in sys.modules:
+        name, classes = (
+            getattr(model, "pretrained_cfg", {}).get("architecture"),
+            getattr(model, "num_classes", 0),
+        )
+        if rebuilds(architecture := {"library": "timm", "name": name, "classes": classes}, model):
+            facts["architecture"] = architecture
+    return facts
+
+
+def fingerprint(model: nn.Module) -> str:
+    """Tells one set of weights from another, by the first row of each matrix."""
+    checksum = 0
+    for weight in (p for p in model.parameters() if p.dim() > 1 and p.is_floating_point()):
+        checksum = zlib.crc32(weight.detach()[:1].float().cpu().numpy().tobytes(), checksum)
+    return f"{checksum:08x}"

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from ..nn.codebook import CodebookLayer
 from ..nn.notes import set_note
-from ..nn.swap import codebook_twin, codebook_type, replace
+from ..nn.swap import adds_behaviour, codebook_twin, codebook_type, replace
 from ..quantize.methods import PQ, code_bits
 from . import architectures, bits, container
 from .manifest import Entry, Manifest, describe, dtype_named, plain_options, qualified
@@ -63,6 +63,8 @@ def _twins(manifest: Manifest, model: nn.Module) -> dict[nn.Module, CodebookLaye
         if layer is None or kind is None or kind.dense_type.__name__ != spec.kind:
             found = "nothing" if layer is None else f"a {type(layer).__name__}"
             raise ValueError(f"the file has a {spec.kind} at {name!r}, and the model has {found}")
+        if not isinstance(layer, kind) and adds_behaviour(layer, kind.dense_type):
+            raise ValueError(f"{name!r} is a {type(layer).__name__}, whose behaviour would be lost")
         if (options := plain_options(kind.options_of(layer))) != spec.options:
             raise ValueError(f"{name!r} has {spec.options} in the file, and {options} in the model")
         twins[layer] = codebook_twin(layer, PQ(spec.block, spec.centroids), "meta", None)
@@ -88,8 +90,11 @@ def _check_fit(manifest: Manifest, model: nn.Module, slots: dict[str, Any]) -> N
             raise ValueError(
                 f"{len(names)} tensors are only in the {place}, such as {min(names)!r}"
             )
+    first_names: dict[int, str] = {}
     for name, slot in slots.items():
         entry = entries[name]
+        if entries[other := first_names.setdefault(id(slot), name)] is not entry:
+            raise ValueError(f"{other!r} and {name!r} are tied in the model, but not in the file")
         coded = isinstance(slot, CodebookLayer)
         shape = [slot.rows, slot.method.blocks(slot.columns)] if coded else list(slot.shape)
         if entry.shape != shape:
@@ -112,14 +117,15 @@ def load(path: str | os.PathLike[str], model: nn.Module | None = None) -> nn.Mod
     """Fill `model` from the file, swapping in its compressed layers, and return it.
 
     `model` may be on the meta device, and may be left out if the file names its architecture.
-    It is unchanged after an error. Tensors take the file's dtypes and the model's devices.
+    It is unchanged after an error. Tensors take the file's dtypes and the model's devices, and
+    modules that were saved in eval mode are put in it.
     """
     manifest, parts = container.read(Path(path))
     if model is None:
         root = manifest.notes.get("")
         if root is None or "architecture" not in root.model:
             raise ValueError(f"{path} does not name an architecture; pass the model to load into")
-        model = architectures.build(root.model["architecture"])
+        model = architectures.build(root.model)
     try:
         twins = _twins(manifest, model)
         slots = _slots(model, twins)
@@ -145,7 +151,13 @@ def load(path: str | os.PathLike[str], model: nn.Module | None = None) -> nn.Mod
 
     model = replace(model, twins)
     state._metadata = model.state_dict()._metadata  # type: ignore[attr-defined]
+    before = model.state_dict(keep_vars=True)
     model.load_state_dict(state, assign=True)
+    after = model.state_dict(keep_vars=True)
+    replace(model, {tensor: after[name] for name, tensor in before.items()})  # the model's aliases
+    training: dict[str, bool] = {}
     for name, module in model.named_modules():
         set_note(module, manifest.notes.get(name))
-    return model.eval() if manifest.eval_mode else model
+        training[name] = manifest.training.get(name, training.get(name.rpartition(".")[0], True))
+        module.training &= training[name]
+    return model

@@ -71,7 +71,8 @@ class Manifest:
     tensors: list[Entry] = field(default_factory=list)
     layers: dict[str, LayerSpec] = field(default_factory=dict)
     notes: dict[str, Note] = field(default_factory=dict)
-    eval_mode: bool = False
+    # Whether a module is in training mode, for the root and those that differ from their parents.
+    training: dict[str, bool] = field(default_factory=dict)
 
     def encode(self) -> bytes:
         content = asdict(self)
@@ -88,7 +89,7 @@ class Manifest:
             [Entry(**entry) for entry in content["tensors"]],
             {name: LayerSpec(**spec) for name, spec in content["layers"].items()},
             {name: Note(**note) for name, note in content["notes"].items()},
-            content["eval_mode"],
+            dict(content["training"]),
         )
 
 
@@ -100,10 +101,12 @@ def plain_options(options: dict[str, Any]) -> dict[str, Any]:
 
 def describe(model: nn.Module) -> tuple[Manifest, list[Tensor | CodebookLayer]]:
     """The model's manifest, and for each entry its tensor, or the layer whose codes it is."""
-    manifest = Manifest(eval_mode=not model.training)
+    manifest = Manifest()
     owners: dict[int, CodebookLayer] = {}
     precision: dict[int, torch.dtype] = {}
     for name, module in model.named_modules():
+        if not name or module.training != model.get_submodule(name.rpartition(".")[0]).training:
+            manifest.training[name] = module.training
         if note := note_of(module):
             manifest.notes[name] = note
             precision |= {id(getattr(module, key)): d for key, d in note.precision.items()}

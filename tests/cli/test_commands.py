@@ -43,6 +43,9 @@ def test_compress_inspect_and_evaluate_a_factory(command):
     assert json.loads(command("inspect small.st --json"))["samples"] == 60
 
     assert "pass --model" in command("evaluate small.st --data val", 2)
+    assert "other dense weights" in command(
+        "evaluate small.st --data val --model models:convnet", 2
+    )
     line = "evaluate small.st --data val --model models:convnet --weights weights.pt"
     result = json.loads(command(f"{line} --max-drop 5 --json"))
     assert result["dense_top1"] == 1
@@ -60,6 +63,8 @@ def test_past_the_cap_the_report_counts_the_images(command):
     )
     assert "20 samples, a seeded subset of 60" in printed
     assert "Top-1" in printed
+    both = json.loads(command(f"compress {FACTORY} --val val --json -o small.st"))
+    assert (both["samples"], both["comparison"]["samples"]) == (0, 60)
 
 
 def test_a_timm_folder_brings_its_own_preprocessing_and_classes(command):
@@ -93,6 +98,7 @@ def test_a_torchvision_model_with_its_own_weights(command):
         (f"compress {FACTORY} -o small.st --max-drop 1", "needs labelled images"),
         (f"compress {FACTORY} -o small.st --data val --val val", "share images"),
         ("compress models:convnet --mean 0 --std 1 --data photos -o small.st", "fails on images"),
+        ("compress torch.nn:Linear -o small.st", "without arguments"),
         ("compress models:absent -o small.st", "cannot import"),
         ("compress torchvision/absent -o small.st", "no image classifier"),
         ("compress weights.pt -o small.st", "package.module:factory"),

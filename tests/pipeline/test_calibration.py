@@ -11,7 +11,7 @@ from torch.utils.data import DataLoader, TensorDataset
 
 import compresslib as cl
 from compresslib.pipeline.layers import input_rows, output_rows
-from compresslib.quantize import moments
+from compresslib.quantize.moments import segment_width
 
 pytestmark = needs_greenlet
 METHOD = cl.PQ(4, 64)
@@ -124,8 +124,18 @@ def test_a_reused_layer_is_calibrated_on_every_call():
         lambda m, x: m.b(input=m.a(x).relu_()).argmax(1),
         lambda m, x: {"parts": [m.a(x).sum(1), (m.b(x), None)]},
         lambda m, x: m.b(m.a(x).sigmoid().mul_(2) + x),
+        lambda m, x: m.b(torch.from_numpy(m.a(x).numpy())),
     ],
-    ids=["either", "both orders", "routed", "sorted", "no gradient", "nested", "no backward"],
+    ids=[
+        "either",
+        "both orders",
+        "routed",
+        "sorted",
+        "no gradient",
+        "nested",
+        "no backward",
+        "numpy",
+    ],
 )
 def test_control_flow(wiring):
     model, data = Pair(wiring), correlated(64, 24)
@@ -205,11 +215,10 @@ def test_a_batch_norm_that_float16_would_harm_is_left_alone():
     assert torch.equal(small[4].running_var, model[4].running_var.half().float())
 
 
-def test_very_wide_layers_are_calibrated_in_segments(monkeypatch):
-    monkeypatch.setattr(moments, "_WIDEST_WHOLE", 64)
-    monkeypatch.setattr(moments, "_SEGMENT", 50)
-    linear, (unseen, *data) = nn.Linear(131, 64), correlated(131)
-    small, blind = (cl.compress(linear, d, method=METHOD) for d in (data, None))
+def test_very_wide_layers_are_calibrated_in_segments():
+    linear, (unseen, *data) = nn.Linear(1501, 32), correlated(1501)
+    assert segment_width(1501, METHOD.block, 40 << 20) < 1501 / 2
+    small, blind = (cl.compress(linear, d, method=METHOD, memory=40 << 20) for d in (data, None))
     assert error(linear, small, unseen) < 0.5 * error(linear, blind, unseen)
 
 
@@ -228,3 +237,59 @@ def test_input_rows_are_what_the_convolution_multiplies(options, shape):
     conv, inputs = nn.Conv2d(3, 5, (2, 3), bias=False, **options), torch.randn(shape)
     products = input_rows(conv, inputs).flatten(3) @ conv.weight.flatten(1).T
     torch.testing.assert_close(products, output_rows(conv, conv(inputs)))
+
+
+def test_a_layer_whose_type_the_model_tests_stays_dense():
+    model = Pair(lambda m, x: m.b(m.a(x).relu() if isinstance(m.a, nn.Linear) else m.a(x)))
+    data = correlated(64)
+    small = cl.compress(model, data)
+    assert layers(small)["a"].note == "the model depends on its type"
+    assert isinstance(small.b, cl.nn.CodebookLinear)
+    assert error(model, small, data[0]) < 0.05
+
+
+def test_a_weight_that_is_also_read_directly_is_kept_close_everywhere():
+    model, data = Pair(lambda m, x: m.b(m.a(x)).relu() @ m.a.weight), correlated(64)
+    small = cl.compress(model, data)
+    assert error(model, small, data[0]) < 0.05
+    assert layers(small)["a"].samples == 0
+
+
+def test_a_model_that_changes_its_own_weights_or_draws_noise():
+    model = nn.Sequential(
+        nn.Embedding(100, 64, max_norm=1), Pair(lambda m, x: m.b(m.a(x) + torch.randn_like(x)))
+    )
+    tokens, before = torch.randint(100, (256,)), model[0].weight.clone()
+    state = torch.get_rng_state()
+    first = cl.compress(model, tokens)
+    assert torch.equal(model[0].weight, before)
+    assert torch.equal(torch.get_rng_state(), state)
+    torch.manual_seed(5)
+    same_state(first, cl.compress(model, tokens))
+
+
+@pytest.mark.filterwarnings("ignore:.*nested tensors")
+def test_padded_sequences_sparse_inputs_and_compiled_models():
+    encoder = nn.TransformerEncoder(nn.TransformerEncoderLayer(32, 4, 64, batch_first=True), 2)
+    padded = {
+        "src": torch.randn(20, 9, 32),
+        "src_key_padding_mask": (torch.arange(9) > 5).repeat(20, 1),
+    }
+    assert cl.report(cl.compress(encoder, padded)).samples == 20
+    assert torch.backends.mha.get_fastpath_enabled()
+
+    graph = torch.randn(200, 64), torch.eye(200).to_sparse()
+    small = cl.compress(nn.Linear(64, 64), [graph], forward=lambda m, b: b[1] @ m(b[0]))
+    assert cl.report(small).samples == 200
+
+    compiled = torch.compile(mlp(64, 64, 64), backend="eager")
+    small = cl.compress(compiled, (graph[0], torch.zeros(200, dtype=torch.int64)))
+    assert error(compiled, small, graph[0]) < 0.05
+
+
+@pytest.mark.parametrize("rows", [1, 8, 40])
+def test_the_gentle_default_is_gentle_on_few_samples(rows):
+    model = mlp(256, 256, 256)
+    small = cl.compress(model, torch.randn(rows, 256))
+    assert error(model, small, torch.randn(500, 256)) < 0.04
+    assert "its weights" in layers(small)["0"].note

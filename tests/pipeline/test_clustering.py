@@ -79,8 +79,8 @@ def test_one_sample_falls_back_to_the_weights():
     small = cl.compress(linear, [torch.randn(1, 64)], method=cl.PQ(2, 64))
     assert torch.equal(small.weight, cl.compress(linear, method=cl.PQ(2, 64)).weight)
     assert "clustered on its weights" in layers(small)[""].note
-    with pytest.raises(ValueError, match="calibration showed too little"):
-        cl.compress(nn.Linear(256, 256), [torch.randn(1, 256)], ratio=16)
+    harsh = cl.compress(nn.Linear(256, 256), [torch.randn(1, 256)], ratio=16)
+    assert "clustered on its weights" in layers(harsh)[""].note
 
 
 def test_a_dead_channel_keeps_its_weights():

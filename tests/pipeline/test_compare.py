@@ -36,3 +36,5 @@ def test_bad_input():
         cl.compare(nn.Linear(2, 2), nn.Linear(2, 2), [])
     with pytest.raises(ValueError, match=r"\(1, 2\) and \(1, 3\)"):
         cl.compare(nn.Linear(2, 2), nn.Linear(2, 3), [torch.ones(1, 2)])
+    with pytest.raises(ValueError, match="a label is 2, and the model has 2 classes"):
+        cl.compare(None, nn.Linear(2, 2), [(torch.ones(1, 2), torch.tensor([2]))])

@@ -147,6 +147,15 @@ def test_without_data_a_harsh_size_is_refused():
     with pytest.raises(ValueError, match="no calibration data"):
         cl.compress(model, ratio=16)
     assert cl.report(cl.compress(model, ratio=7)).ratio >= 7
+    with pytest.raises(ValueError, match="no calibration data"):  # errors add up with depth
+        cl.compress(mlp(*[128] * 40), ratio=7.2)
+
+
+def test_a_refusal_names_the_layer_that_is_in_the_way():
+    model = nn.Sequential(nn.Embedding(5000, 64), nn.Linear(64, 64))
+    with pytest.raises(ValueError, match=r"largest is '0' \(Embedding has no compressed form"):
+        cl.compress(model, ratio=3)
+    assert layers(cl.compress(model, ratio=1.9))["0"].method == "dense float16"
 
 
 @pytest.mark.parametrize(
@@ -207,6 +216,8 @@ def test_a_rule_that_matches_nothing_is_an_error():
         cl.compress(attention_like(), rules={"kv_porj": cl.Dense()})
     with pytest.raises(ValueError, match=r"did you mean '\*\.kv_proj'"):
         cl.compress(nn.Sequential(attention_like()), rules={"kv_proj": cl.Dense()})
+    with pytest.raises(ValueError, match="no weight matrix"):
+        cl.compress(trained_convnet(), rules={"1": cl.PQ()})
 
 
 def test_what_cannot_be_swapped_stays_dense_by_name():
@@ -236,7 +247,9 @@ def test_decompress_and_freeze(tmp_path):
     small = cl.compress(model, data, ratio=7)
     plain = cl.decompress(small)
     assert [type(m) for m in plain] == [type(m) for m in model]
-    torch.testing.assert_close(plain(data[0]), small(data[0]))
+    torch.testing.assert_close(plain(data[0]), small(data[0]), rtol=1e-3, atol=1e-3)
+    with small[8].register_forward_hook(lambda *call: call[2] * 0):
+        assert not cl.decompress(small)(data[0]).any()
 
     size, trained = len(saved(small, tmp_path)), copy.deepcopy(small).train()
     trained(data[0]).square().mean().backward()

@@ -100,6 +100,46 @@ def test_ties_and_odd_buffers_survive(path):
     assert snapshot(loaded)[0] == snapshot(small)[0]
 
 
+def test_aliases_in_plain_containers_follow_the_swap(path):
+    class Listed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.a, self.b, self.gain = (
+                nn.Linear(64, 64),
+                nn.Linear(64, 64),
+                nn.Parameter(torch.randn(64)),
+            )
+            self.steps, self.extras = [self.a], {"last": (self.b, self.gain)}
+
+        def forward(self, x):
+            return self.extras["last"][0](self.steps[0](x)) * self.extras["last"][1]
+
+    small, inputs = cl.compress(Listed()), torch.randn(3, 64)
+    cl.save(small, path)
+    assert torch.equal(cl.load(path, Listed())(inputs), small(inputs))
+
+
+def test_each_module_saved_in_eval_mode_comes_back_in_it(small, path):
+    small.train()[1].eval()
+    cl.save(small, path)
+    assert [m.training for m in cl.load(path, convnet()).modules()] == [
+        m.training for m in small.modules()
+    ]
+    assert not any(m.training for m in cl.load(path, convnet().eval()).modules())
+
+
+def test_skeletons_that_would_compute_something_else(path):
+    class Scaled(nn.Linear):
+        gain = 2
+
+    cl.save(mlp(8, 8, 8), path)
+    tied = mlp(8, 8, 8)
+    tied[2].weight = tied[0].weight
+    refused(path, tied, "tied in the model")
+    cl.save(cl.nn.CodebookLinear(8, 8), path)
+    refused(path, Scaled(8, 8), "behaviour would be lost")
+
+
 def test_a_bare_layer_and_its_payload(path):
     layer = cl.nn.CodebookLinear(1024, 1024, bias=False, block=1, centroids=8)
     cl.save(layer, path)
@@ -167,9 +207,11 @@ def test_a_timm_model_is_named_unless_it_was_changed(path):
         timm.create_model("test_resnet", num_classes=7).eval(),
         torch.randn(1, 3, 32, 32),
     )
+    model.pretrained_cfg["crop_pct"] = 0.5
     small = cl.compress(model, method=cl.PQ(4, 16))
     cl.save(small, path)
     assert torch.equal(cl.load(path)(inputs), small(inputs))
+    assert cl.load(path).pretrained_cfg["crop_pct"] == 0.5
     model.act1 = nn.GELU()
     cl.save(cl.compress(model, method=cl.PQ(4, 16)), path)
     with pytest.raises(ValueError, match="does not name an architecture"):
