@@ -17,14 +17,14 @@
 
 namespace compresslib::assign {
 
-// The median of a few centroids along one axis. Centring stops the two terms from cancelling, and
-// a mean would follow a single outlier far from the data.
-COMPRESSLIB_ANY_DEVICE inline float centre_of(Codebook codebook, int64_t axis) {
+// The median of a few of some vectors along one axis. Centring stops the two terms from cancelling,
+// and a mean would follow a single outlier far from the data.
+COMPRESSLIB_ANY_DEVICE inline float centre_of(Codebook vectors, int64_t axis) {
   constexpr int kSamples = 9;
   float values[kSamples];
 #pragma unroll
   for (int i = 0; i < kSamples; ++i) {
-    const float value = codebook.centroids[i * codebook.count / kSamples * codebook.width + axis];
+    const float value = vectors.centroids[i * vectors.count / kSamples * vectors.width + axis];
     values[i] = fabsf(value) < INFINITY ? value : 0;
   }
   float median = 0;

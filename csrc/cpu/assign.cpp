@@ -37,12 +37,13 @@ struct Tables {
   int64_t size() const { return groups * (width + 1) * kLanes; }
 };
 
-Tables make_tables(Context& context, Codebook codebook, const float* metrics, int64_t count) {
+Tables make_tables(Context& context, Codebook codebook, Codebook around, const float* metrics,
+                   int64_t count) {
   const int64_t width = codebook.width;
   Tables tables{nullptr, nullptr, ceil_div(codebook.count, kLanes), width};
   float* values = context.scratch<float>(count * tables.size() + width);
   float* centre = values + count * tables.size();
-  for (int64_t axis = 0; axis < width; ++axis) centre[axis] = centre_of(codebook, axis);
+  for (int64_t axis = 0; axis < width; ++axis) centre[axis] = centre_of(around, axis);
   const int64_t columns = tables.groups * kLanes;
   const int64_t grain = ceil_div(kWorkPerThread / kLanes, width * (metrics ? width : 1));
   parallel_for(count * columns, grain, [&](int64_t begin, int64_t end) {
@@ -164,7 +165,7 @@ void feed_back(const float* feedback, int64_t later, int64_t width, int64_t colu
 void nearest(Context& context, const float* points, int64_t count, Codebook codebook,
              const float* metric, int64_t* indices) {
   const int64_t width = codebook.width;
-  const Tables tables = make_tables(context, codebook, metric, 1);
+  const Tables tables = make_tables(context, codebook, {points, count, width}, metric, 1);
   const auto search = search_for(width);
   for_each_tile(count, width, codebook.count, [&](int64_t first, int64_t size, Axis* axes) {
     int32_t found[kTile];
@@ -177,7 +178,7 @@ void nearest(Context& context, const float* points, int64_t count, Codebook code
 
 void sweep(Context& context, Panel panel, Codebook codebook, int64_t* indices, float* errors) {
   const int64_t width = codebook.width, columns = panel.blocks * width;
-  const Tables tables = make_tables(context, codebook, panel.metrics, panel.blocks);
+  const Tables tables = make_tables(context, codebook, codebook, panel.metrics, panel.blocks);
   const auto search = search_for(width);
   for_each_tile(panel.rows, columns, codebook.count, [&](int64_t first, int64_t size, Axis* axes) {
     transpose(panel.targets + first * columns, size, columns, axes);

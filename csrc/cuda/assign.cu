@@ -1,77 +1,11 @@
-#include "api/assign.h"
-#include "api/assign_table.h"
-#include "cuda/elements.cuh"
+// The nearest-centroid search in float32 arithmetic, for any card and shape.
+#include "cuda/assign_tables.cuh"
 
 namespace compresslib::assign {
 namespace {
 
-constexpr int kThreads = 128;
-constexpr int kGroup = 8;   // centroids whose scores a thread holds at once
 constexpr int kPoints = 4;  // points a thread, so that each table read feeds four products
 constexpr int kTileBytes = 24 << 10;  // of the table in shared memory; small enough for 8 blocks
-
-__device__ int64_t global_thread() { return int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }
-
-Geometry one_thread_each(int64_t count) { return {dim3(ceil_div(count, kThreads)), kThreads}; }
-
-struct Tables {
-  float* centre;
-  float* values;
-  int groups, width;
-
-  constexpr int group_size() const { return (width + 1) * kGroup; }
-  constexpr int64_t size() const { return int64_t{groups} * group_size(); }
-};
-
-__global__ void centre_kernel(Codebook codebook, float* centre) {
-  if (global_thread() < codebook.width)
-    centre[global_thread()] = centre_of(codebook, global_thread());
-}
-
-__global__ void table_kernel(Codebook codebook, const float* metrics, int64_t count,
-                             Tables tables) {
-  const int64_t columns = tables.groups * kGroup, table = global_thread() / columns;
-  if (table >= count) return;
-  fill_column<kGroup>(codebook, tables.centre,
-                      metrics ? metrics + table * codebook.width * codebook.width : nullptr,
-                      global_thread() % columns, tables.width,
-                      tables.values + table * tables.size());
-}
-
-Tables make_tables(Context& context, Codebook codebook, const float* metrics, int64_t count,
-                   int padded_width) {
-  Tables tables{nullptr, nullptr, static_cast<int>(ceil_div(codebook.count, kGroup)), padded_width};
-  tables.values = context.scratch<float>(count * tables.size() + codebook.width);
-  tables.centre = tables.values + count * tables.size();
-  launch(context, centre_kernel, one_thread_each(codebook.width), codebook, tables.centre);
-  launch(context, table_kernel, one_thread_each(count * tables.groups * kGroup), codebook, metrics,
-         count, tables);
-  return tables;
-}
-
-struct alignas(16) TableRow {
-  float columns[kGroup];
-};
-
-// Scores `Points` points against one group. coordinate(p, axis) gives a centred coordinate.
-template <int Width, int Points, class Coordinate>
-__device__ void score_group(const TableRow* rows, int width, const Coordinate& coordinate,
-                            float (&scores)[Points][kGroup]) {
-  const TableRow norms = rows[0];
-#pragma unroll
-  for (int i = 0; i < Points * kGroup; ++i)
-    scores[i / kGroup][i % kGroup] = norms.columns[i % kGroup];
-#pragma unroll(Width ? Width : 4)
-  for (int axis = 0; axis < (Width ? Width : width); ++axis) {
-    const TableRow slopes = rows[axis + 1];
-#pragma unroll
-    for (int p = 0; p < Points; ++p) {
-      const float x = coordinate(p, axis);
-#pragma unroll
-      for (int c = 0; c < kGroup; ++c) scores[p][c] = fmaf(x, slopes.columns[c], scores[p][c]);
-    }
-  }
-}
 
 // A thread's running minima. Only the group is tracked: an index for each centroid would cost as
 // much as the products do.
@@ -203,7 +137,8 @@ bool nearest_narrow(Context& context, const float* points, int64_t count, Codebo
     }
     return false;
   }
-  const Tables tables = make_tables(context, codebook, metric, 1, Width);
+  const Tables tables =
+      make_tables(context, codebook, {points, count, codebook.width}, metric, 1, Width);
   Geometry geometry = one_thread_each(ceil_div(count, kPoints));
   geometry.shared_bytes =
       std::min(tables.groups, groups_per_tile(Width)) * tables.group_size() * sizeof(float);
@@ -211,76 +146,21 @@ bool nearest_narrow(Context& context, const float* points, int64_t count, Codebo
   return true;
 }
 
-// A warp for each row, with the row's targets in shared memory and the centroids across the lanes.
-__global__ __launch_bounds__(kThreads) void sweep_kernel(Panel panel, Codebook codebook,
-                                                         Tables tables, int64_t* indices,
-                                                         float* errors) {
-  const int64_t row = global_thread() / kWarp;
-  if (row >= panel.rows) return;
-  const int lane = threadIdx.x % kWarp, width = tables.width, columns = panel.blocks * width;
-  float* targets = shared_memory<float>() + threadIdx.x / kWarp * columns;
-  for (int column = lane; column < columns; column += kWarp) {
-    targets[column] = panel.targets[row * columns + column] - tables.centre[column % width];
-  }
-  for (int block = 0; block < panel.blocks; ++block) {
-    const int start = block * width;
-    const TableRow* table =
-        reinterpret_cast<const TableRow*>(tables.values + block * tables.size());
-    __syncwarp();
-    float best = INFINITY;
-    int index = 0;
-    for (int group = lane; group < tables.groups; group += kWarp) {
-      float scores[1][kGroup];
-      score_group<0>(
-          table + int64_t{group} * (width + 1), width,
-          [&](int, int axis) { return targets[start + axis]; }, scores);
-#pragma unroll
-      for (int c = 0; c < kGroup; ++c) {
-        if (scores[0][c] < best) best = scores[0][c], index = group * kGroup + c;
-      }
-    }
-    const float lowest = warp_reduce(best, [](float a, float b) { return fminf(a, b); });
-    index = warp_reduce(best == lowest ? index : INT32_MAX, [](int a, int b) { return min(a, b); });
-    if (lane == 0) indices[row * panel.blocks + block] = index;
-
-    // The block's targets are spent, so its errors take their place.
-    __syncwarp();
-    for (int axis = lane; axis < width; axis += kWarp) {
-      const int64_t at = row * columns + start + axis;
-      targets[start + axis] = errors[at] =
-          panel.weights[at] - codebook.centroids[int64_t{index} * width + axis];
-    }
-    __syncwarp();
-    for (int column = start + width + lane; column < columns; column += kWarp) {
-      float target = targets[column];
-      for (int source = start; source < start + width; ++source) {
-        target = fmaf(targets[source], panel.feedback[source * columns + column], target);
-      }
-      targets[column] = target;
-    }
-  }
-}
-
 }  // namespace
 
 void nearest(Context& context, const float* points, int64_t count, Codebook codebook,
              const float* metric, int64_t* indices) {
+  if (nearest_on_tensor_cores(context, points, count, codebook, metric, indices)) return;
   if (nearest_narrow<1, 2, 3, 4, 6, 8, 9, 12, 16, 18, 24, 32>(context, points, count, codebook,
                                                               metric, indices)) {
     return;
   }
-  const Tables tables = make_tables(context, codebook, metric, 1, codebook.width);
+  const Tables tables =
+      make_tables(context, codebook, {points, count, codebook.width}, metric, 1, codebook.width);
   const int64_t quads = ceil_div(count, kPoints);
   Axis* axes = context.scratch<Axis>(quads * codebook.width);
   launch(context, transpose_kernel, one_thread_each(quads), points, count, quads, tables, axes);
   launch(context, wide_kernel, one_thread_each(quads), axes, count, quads, tables, indices);
-}
-
-void sweep(Context& context, Panel panel, Codebook codebook, int64_t* indices, float* errors) {
-  const Tables tables = make_tables(context, codebook, panel.metrics, panel.blocks, codebook.width);
-  Geometry geometry = one_thread_each(panel.rows * kWarp);
-  geometry.shared_bytes = kThreads / kWarp * panel.blocks * codebook.width * sizeof(float);
-  launch(context, sweep_kernel, geometry, panel, codebook, tables, indices, errors);
 }
 
 }  // namespace compresslib::assign

@@ -21,6 +21,7 @@ Tensor nearest_op(Tensor points, Tensor centroids, std::optional<Tensor> metric)
   const Codebook codebook = codebook_of(call, centroids);
   const int64_t count = points.size(0), width = codebook.width;
   Tensor indices = call.empty({count}, kLong);
+  if (count == 0) return indices;
   nearest(call, call.data<float>(points, "points", kFloat, {count, width}), count, codebook,
           call.data<float>(metric, "metric", kFloat, {width, width}),
           indices.mutable_data_ptr<int64_t>());

@@ -16,7 +16,7 @@ def assert_nearest(indices, points, centroids, metric=None):
     """Judged by distance, since rounding may settle a near tie either way."""
     table = distances(points, centroids, metric)
     excess = table.gather(1, indices.cpu()[:, None])[:, 0] - table.amin(1)
-    assert (excess <= 1e-5 * table.median(1).values + 1e-6).all()
+    assert (excess <= 1e-5 * table.quantile(0.25, 1) + 1e-6).all()
 
 
 def gram(width, device):
@@ -59,10 +59,18 @@ def test_ties_go_to_the_lowest_index(device):
     assert ops.assign(centroids, centroids).tolist() == [0, 1, 2, 3, 4] * 20
 
 
-def test_far_from_the_origin_and_beside_an_outlier(device):
+def test_far_from_the_origin_and_beside_outliers(device):
     points, centroids = (torch.randn(n, 4, device=device) + 1000 for n in (500, 64))
-    centroids[0] = 1e7
+    centroids[0], centroids[1:40] = 1e7, centroids[1:40] + 1e4
     assert_nearest(ops.assign(points, centroids), points, centroids)
+
+
+@pytest.mark.parametrize("width", [4, 8, 9, 18])
+def test_centroids_closer_than_sixteen_bits_can_tell(device, width):
+    points = torch.randn(64, width, device=device)
+    nudge = torch.nn.functional.normalize(torch.randn_like(points)) * 0.003 * width**0.5
+    centroids = torch.cat([points + nudge, points])
+    assert ops.assign(points, centroids).tolist() == list(range(64, 128))
 
 
 def test_singular_and_asymmetric_metrics(device):
@@ -72,12 +80,13 @@ def test_singular_and_asymmetric_metrics(device):
 
 
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
-def test_a_bad_point_or_centroid_harms_no_other(device, bad):
-    points, centroids = torch.randn(70, 4, device=device), torch.randn(19, 4, device=device)
+@pytest.mark.parametrize("count", [19, 70])
+def test_a_bad_point_or_centroid_harms_no_other(device, bad, count):
+    points, centroids = torch.randn(70, 4, device=device), torch.randn(count, 4, device=device)
     expected = ops.assign(points, centroids[1:]) + 1
     points[3, 1] = centroids[0, 2] = bad
     found = ops.assign(points, centroids)
-    assert 0 <= found[3] < 19
+    assert 0 <= found[3] < count
     found[3] = expected[3]
     assert torch.equal(found, expected)
 
