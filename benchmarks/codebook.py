@@ -80,6 +80,9 @@ def aqlm_2x8(size: int, dtype: torch.dtype) -> Entrant:
     dense = (codebooks[0, indices[..., 0]] + codebooks[1, indices[..., 1]]).flatten(1)
     codes = indices.to(torch.int8)
     if not codes.is_cuda:
+        import numba
+
+        numba.set_num_threads(1)  # its threads race on the output, which then comes out wrong
         codes = codes.transpose(0, 1).contiguous()
     scales = torch.ones(size, 1, 1, 1, dtype=dtype)
     return Entrant(
@@ -180,10 +183,7 @@ def run_cuda() -> Iterator[Row]:
 
 def run_cpu() -> Iterator[Row]:
     single = torch.float32
-    peers = {"int4": torch_int4(4096)}
-    if find_spec("aqlm"):
-        peers["aqlm"] = aqlm_2x8(4096, single)
-    yield from linear((4096, 4096), 4, 256, single, [1], peers)
+    yield from linear((4096, 4096), 4, 256, single, [1], {"int4": torch_int4(4096)})
     yield from linear((4096, 4096), 4, 256, single, [4, 16, 128])
     yield from linear((1000, 1000), 4, 256, single, [1, 16, 1024])
     for block, centroids in FORMATS:
@@ -197,6 +197,9 @@ def run(device: str) -> Iterator[Row]:
     yield from run_cuda() if device == "cuda" else run_cpu()
     yield from decode_and_gradient(1024, 1, 16)
     yield from decode_and_gradient(4096 if device == "cuda" else 2048, 4, 256)
+    if device == "cpu" and find_spec("aqlm"):  # last, since numba's threads disturb torch's
+        peers = {"aqlm": aqlm_2x8(4096, torch.float32)}
+        yield from linear((4096, 4096), 4, 256, torch.float32, [1], peers)
 
 
 if __name__ == "__main__":

@@ -4,6 +4,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 from torch.nn import functional as F
 
 from ._codebook_layout import check_codes, pack_codes, unpack_codes
@@ -72,6 +73,15 @@ _linear_op = define(
 )
 
 
+def _needs_reference(codebook: Tensor) -> bool:
+    """The kernels know neither float64, nor torch.func's transforms, nor forward derivatives."""
+    return (
+        codebook.dtype not in NATIVE_DTYPES
+        or torch._C._are_functorch_transforms_active()
+        or forward_ad._current_level >= 0
+    )
+
+
 def _needs_gradient(*tensors: Tensor | None) -> bool:
     if torch.is_grad_enabled():
         for tensor in tensors:
@@ -112,7 +122,7 @@ def codebook_gradient(
     check_same_device(gradient=gradient, codebook=codebook)
     codes, codebook, scales = _checked_weight(codes, codebook, scales, gradient.shape[1])
     gradient = gradient.to(codebook.dtype).contiguous()
-    if codebook.dtype not in NATIVE_DTYPES or _needs_gradient(gradient, codebook, scales):
+    if _needs_reference(codebook) or _needs_gradient(gradient, codebook, scales):
         return _gradient_reference(gradient, codes, codebook, scales)
     return _gradient_op(gradient, codes, codebook, scales)
 
@@ -144,7 +154,7 @@ def codebook_decode(
     if taps < 1 or columns % taps:
         raise ValueError(f"{taps} taps do not divide {columns} columns")
     codes, codebook, scales = _checked_weight(codes, codebook, scales, columns)
-    if codebook.dtype not in NATIVE_DTYPES:
+    if _needs_reference(codebook):
         return _decode_reference(codes, codebook, scales, columns, taps)
     decode = _Decode.apply if _needs_gradient(codebook, scales) else _decode_op
     return decode(codes, codebook, scales, columns, taps)
@@ -242,7 +252,7 @@ def codebook_linear(
                 f"not {bias.dtype} of shape {tuple(bias.shape)}"
             )
         bias = bias.contiguous()
-    if codebook.dtype not in NATIVE_DTYPES:
+    if _needs_reference(codebook):
         return _linear_reference(input, codes, codebook, scales, bias, PATHS[path])
     linear = _Linear.apply if _needs_gradient(input, codebook, scales, bias) else _linear
     return linear(input.contiguous(), codes, codebook, scales, bias, PATHS[path])

@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.autograd import forward_ad
 from torch.nn import functional as F
 
 from compresslib.ops import codebook as ops
@@ -108,6 +109,15 @@ def test_every_fused_kernel(device, dtype, block, centroids, samples):
     assert_near(layer(input, "fused"), layer.expected(input))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("path", ["table", "fused"])
+@pytest.mark.parametrize(("rows", "samples"), [(1000, 5), (1000, 101), (100, 777)])
+def test_work_shared_between_threads(device, path, rows, samples):
+    layer = make_layer(device, rows, 1111, 6)
+    input = layer.input(samples)
+    assert_near(layer(input, path), layer.expected(input))
+
+
 @pytest.mark.parametrize("path", ["table", "fused"])
 @pytest.mark.parametrize(("rows", "columns"), [(9, 8512), (1100, 260), (1, 1)])
 def test_long_rows_and_many_rows(device, path, rows, columns):
@@ -138,6 +148,17 @@ def test_outliers_cost_no_accuracy(device, path):
     assert_near(layer(input, path), layer.expected(input))
     # Where the weight ignores the outliers, the other columns are still right.
     layer.codebook[:, 0] = 0
+    assert_near(layer(input, path), layer.expected(input))
+
+
+@pytest.mark.parametrize("path", KERNELS)
+@pytest.mark.parametrize(("block", "centroids"), [(1, 16), (1, 128), (4, 256)])
+def test_a_huge_rare_centroid_costs_no_accuracy(device, path, block, centroids):
+    layer = make_layer(device, 64, 512, block, centroids)
+    layer.codebook[-1] *= 100
+    layer.indices.clamp_(max=centroids - 2)
+    layer.codes = pack_codes(layer.indices, centroids)
+    input = layer.input(1)
     assert_near(layer(input, path), layer.expected(input))
 
 
@@ -283,6 +304,16 @@ def test_second_derivatives(device):
 
     for ours, exact in zip(second(layer(input)), second(layer.expected(input)), strict=True):
         assert_near(ours.flatten(), exact.flatten().double())
+
+
+@pytest.mark.slow
+def test_transforms_and_forward_derivatives(device):
+    layer = make_layer(device, 5, 7, 2, 4)
+    input, tangent = layer.input(2)
+    assert_near(torch.func.jacrev(layer)(input), layer.dense())
+    with forward_ad.dual_level():
+        output = forward_ad.unpack_dual(layer(forward_ad.make_dual(input, tangent)))
+    assert_near(output.tangent, layer.dense() @ tangent.double())
 
 
 def test_gradcheck_in_float64(device):
