@@ -86,8 +86,8 @@ __global__ __launch_bounds__(kArrangeThreads) void arrange_kernel(Product produc
                                                                   Fragment* arranged) {
   const Weight& weight = product.weight;
   const int lane = threadIdx.x % kWarp, step = (blockIdx.x * blockDim.x + threadIdx.x) / kWarp;
-  ptx::await_earlier_kernels();
   ptx::admit_next_kernel();
+  ptx::await_earlier_kernels();
   if (step >= plan.steps) return;
   Fragment parts[kParts<Element>];
 #pragma unroll
@@ -351,25 +351,21 @@ __global__ __launch_bounds__(block_threads(Groups, kParts<Element>)) void fused_
   const int ahead = kRunsAhead * stride;
   for (int later = step; later < min(end, step + ahead); later += stride)
     tile_product.prefetch(later);
-  // The arranging kernel admits this one only once all before it have ended.
-  if (Direct) ptx::await_earlier_kernels();
+  ptx::await_earlier_kernels();
   ptx::admit_next_kernel();
   typename Warp::Step even[Warp::kRun] = {}, odd[Warp::kRun] = {};
-  tile_product.load_codes(even, step);
-  if (Direct && step < end) tile_product.load_input(even, step);
+  const auto load = [&](auto& run, int first_step) {
+    if (first_step >= end) return;
+    tile_product.load_codes(run, first_step);
+    tile_product.load_input(run, first_step);
+  };
+  load(even, step);
   fill_table<Element, PieceColumns>(product.weight, plan);
-  if (!Direct) {
-    ptx::await_earlier_kernels();
-    if (step < end) tile_product.load_input(even, step);
-  }
   __syncthreads();
 
   const auto advance = [&](const auto& current, auto& next) {
     if (step + ahead < end) tile_product.prefetch(step + ahead);
-    if (step + stride < end) {
-      tile_product.load_codes(next, step + stride);
-      tile_product.load_input(next, step + stride);
-    }
+    load(next, step + stride);
     tile_product.multiply(current, step);
     step += stride;
   };

@@ -401,8 +401,9 @@ def test_a_chain_on_a_side_stream_and_in_a_graph(path, block):
 
     def chain(between=lambda: None):
         output = input
-        for _ in range(6):
-            output = codebook_linear(output, layer.codes, -layer.codebook, layer.scales, path=path)
+        for shift in range(6):
+            codebook = layer.codebook.roll(shift, 0)
+            output = codebook_linear(output, layer.codes, codebook, layer.scales, path=path)
             between()
             output = layer(output, path)
             between()
