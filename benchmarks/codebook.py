@@ -15,6 +15,7 @@ from harness import OURS, Row, graphed, main, race
 from torch import Tensor
 from torch.nn import functional as F
 
+from compresslib.nn import CodebookConv2d, CodebookLinear
 from compresslib.ops.codebook import codebook_decode, codebook_gradient, codebook_linear, pack_codes
 
 COPIES_BYTES = 150e6
@@ -80,9 +81,6 @@ def aqlm_2x8(size: int, dtype: torch.dtype) -> Entrant:
     dense = (codebooks[0, indices[..., 0]] + codebooks[1, indices[..., 1]]).flatten(1)
     codes = indices.to(torch.int8)
     if not codes.is_cuda:
-        import numba
-
-        numba.set_num_threads(1)  # its threads race on the output, which then comes out wrong
         codes = codes.transpose(0, 1).contiguous()
     scales = torch.ones(size, 1, 1, 1, dtype=dtype)
     return Entrant(
@@ -144,6 +142,35 @@ def convolution(channels: int, side: int, batch: int, dtype: torch.dtype) -> Row
     return race_calls(f"conv 3x3 {channels}x{side}x{side} batch {batch}", calls)
 
 
+def resnet18() -> Iterator[Row]:
+    """Random codes in the paper's small blocks, through the modules, channels-last."""
+    from torchvision.models import resnet18
+
+    dense = resnet18().to(memory_format=torch.channels_last)
+    ours = copy.deepcopy(dense)
+    for name, layer in dense.named_modules():
+        if isinstance(layer, torch.nn.Conv2d) and name != "conv1":
+            block = 9 if layer.kernel_size == (3, 3) else 4
+            ours.set_submodule(
+                name, CodebookConv2d(**CodebookConv2d.options_of(layer), block=block)
+            )
+    ours.fc = CodebookLinear(512, 1000, centroids=2048)
+
+    def step(model: torch.nn.Module, images: Tensor) -> None:
+        with torch.set_grad_enabled(model.training):
+            output = model(images)
+        if model.training:
+            model.zero_grad()
+            output.sum().backward()
+
+    for batch, training in (1, False), (32, False), (8, True):
+        images = torch.randn(batch, 224, 224, 3).permute(0, 3, 1, 2)
+        models = {OURS: ours.train(training), "dense": dense.train(training)}
+        calls = {name: [partial(step, model, images)] for name, model in models.items()}
+        case = f"ResNet-18 batch {batch}" + " forward and backward" * training
+        yield race_calls(case, calls, graph=False)
+
+
 def decode_and_gradient(size: int, block: int, centroids: int) -> Iterator[Row]:
     indices, weight, dense = random_weight(size, size, block, centroids, torch.float32)
     _, codebook, scales = weight
@@ -192,14 +219,26 @@ def run_cpu() -> Iterator[Row]:
         yield convolution(*layer, single)
 
 
+def aqlm_on_one_thread() -> Iterator[Row]:
+    """With more, AQLM's threads race on its output, which then comes out wrong."""
+    import numba
+
+    numba.set_num_threads(1)
+    torch.set_num_threads(1)
+    peers = {"aqlm": aqlm_2x8(4096, torch.float32)}
+    for row in linear((4096, 4096), 4, 256, torch.float32, [1], peers):
+        yield row | {"threads": 1}
+
+
 def run(device: str) -> Iterator[Row]:
     torch.set_default_device(device)
     yield from run_cuda() if device == "cuda" else run_cpu()
     yield from decode_and_gradient(1024, 1, 16)
     yield from decode_and_gradient(4096 if device == "cuda" else 2048, 4, 256)
-    if device == "cpu" and find_spec("aqlm"):  # last, since numba's threads disturb torch's
-        peers = {"aqlm": aqlm_2x8(4096, torch.float32)}
-        yield from linear((4096, 4096), 4, 256, torch.float32, [1], peers)
+    if find_spec("torchvision"):
+        yield from resnet18()
+    if device == "cpu" and find_spec("aqlm"):
+        yield from aqlm_on_one_thread()
 
 
 if __name__ == "__main__":
