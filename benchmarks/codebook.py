@@ -8,6 +8,7 @@ import copy
 from collections.abc import Callable, Iterator
 from functools import partial
 from importlib.util import find_spec
+from operator import attrgetter
 from typing import Any
 
 import torch
@@ -155,6 +156,11 @@ def resnet18() -> Iterator[Row]:
                 name, CodebookConv2d(**CodebookConv2d.options_of(layer), block=block)
             )
     ours.fc = CodebookLinear(512, 1000, centroids=2048)
+    with torch.no_grad():
+        for name, parameter in dense.named_parameters():
+            parameter.copy_(attrgetter(name)(ours))
+        images = torch.randn(2, 64, 64, 3).permute(0, 3, 1, 2)
+        torch.testing.assert_close(ours(images), dense(images), rtol=0, atol=1e-2)
 
     def step(model: torch.nn.Module, images: Tensor) -> None:
         with torch.set_grad_enabled(model.training):
