@@ -47,11 +47,24 @@ CONVOLUTIONS = [
 ]
 
 
+CPU_XNOR = [
+    (256, 4096, 4096),
+    (256, 1024, 1024),
+    (1024, 512, 512),
+    (257, 1001, 999),
+    (1, 4096, 4096),
+]
+CPU_FLOAT = [(rows, 4096, 4096) for rows in (1, 16, 256)] + [
+    (rows, 1024, 1024) for rows in (1, 7, 1024)
+]
+CPU_CONVOLUTIONS = [(4, 64, 56), (8, 256, 14), (8, 512, 7), (4, 100, 27)]
+
+
 def contest(
     case: str, input: Tensor, makers: dict[str, Callable[[], Layer]], bytes_read: int
 ) -> Iterator[Row]:
-    """Race layers over enough copies of their weights and input to leave the cache behind."""
-    copies = min(MOST_COPIES, -(-CACHE_BYTES // bytes_read))
+    """Race layers; on a GPU, over copies of their weights and input to leave the cache behind."""
+    copies = min(MOST_COPIES, -(-CACHE_BYTES // bytes_read)) if input.is_cuda else 1
     inputs = [input.clone() for _ in range(copies)]
     calls = {name: [partial(make(), copy) for copy in inputs] for name, make in makers.items()}
     eager = {name: lambda runs=runs: [run() for run in runs] for name, runs in calls.items()}
@@ -137,9 +150,14 @@ def convolution(
 
 def run(device: str) -> Iterator[Row]:
     if device == "cpu":
-        yield from linear((256, 1024, 1024), True, torch.float32, device)
-        yield from linear((1, 4096, 4096), False, torch.float32, device)
-        yield from convolution((2, 256, 14), True, True, torch.float32, device)
+        for shape in CPU_XNOR:
+            yield from linear(shape, True, torch.float32, device)
+        for shape in CPU_FLOAT:
+            yield from linear(shape, False, torch.float32, device)
+        for shape in CPU_CONVOLUTIONS:
+            for last in (True, False):
+                yield from convolution(shape, True, last, torch.float32, device)
+        yield from convolution((8, 256, 14), False, True, torch.float32, device)
         return
     torch.backends.cudnn.benchmark = True
     for shape in XNOR:

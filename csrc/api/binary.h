@@ -11,10 +11,15 @@ namespace compresslib::binary {
 
 constexpr int kPanel = 16;
 constexpr int kWordBits = 32;
+// Kernels index within a row, an axis or a plane in 32 bits, and round such sizes up.
+constexpr int kMostSize = 1 << 30;
 
 constexpr int64_t word_index(int64_t row, int64_t word, int64_t words) {
   return ((row & -kPanel) * words) + word * kPanel + (row & (kPanel - 1));
 }
+
+// The lowest `count` bits, or all 32.
+constexpr uint32_t low_bits(int count) { return count < kWordBits ? ~(~0u << count) : ~0u; }
 
 struct Input {
   const void* data;

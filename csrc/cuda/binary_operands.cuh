@@ -5,37 +5,10 @@
 // A padded position has a = 0 and is left out of that sum, so it adds exactly nothing.
 #pragma once
 
+#include "api/binary_borders.h"
 #include "cuda/binary_values.cuh"
 
 namespace compresslib::binary {
-
-// The outputs of an axis in kinds, by the taps that they lose to padding: one kind for each output
-// near an end, and one for all those between.
-struct Borders {
-  int leading = 0, between = 1, kinds = 1;
-
-  Borders() = default;
-  explicit Borders(const Axis& axis) {
-    leading = std::min<int>(ceil_div(axis.before, axis.stride), axis.outputs);
-    const int slack = axis.size + axis.before - axis.dilation * (axis.kernel - 1);
-    const int unclipped = std::min<int>(ceil_div(std::max(slack, 0), axis.stride), axis.outputs);
-    between = std::max(unclipped - leading, 1);
-    kinds = axis.outputs - between + 1;
-  }
-
-  __device__ int kind(int output) const {
-    return output <= leading ? output : max(output - between + 1, leading);
-  }
-  __device__ int example(int kind) const { return kind <= leading ? kind : kind + between - 1; }
-};
-
-__device__ inline int position(const Axis& axis, int output, int tap) {
-  return output * axis.stride - axis.before + tap * axis.dilation;
-}
-
-__device__ inline bool inside(const Axis& axis, int position) {
-  return static_cast<unsigned>(position) < static_cast<unsigned>(axis.size);
-}
 
 // An image's signs, as a matrix with a row for each pixel. Groups start on whole words.
 struct PackedImage {

@@ -158,7 +158,4 @@ struct alignas(8) WordSigns {
   __device__ bool saw_nan() const { return (low | high) & (kSawNan << 16 | kSawNan); }
 };
 
-// The lowest `count` bits, or all 32.
-__device__ inline uint32_t low_bits(int count) { return count < kWordBits ? ~(~0u << count) : ~0u; }
-
 }  // namespace compresslib::binary

@@ -9,11 +9,9 @@ namespace {
 
 using Integers = std::vector<int64_t>;
 
-// Kernels index within a row or an axis in 32 bits, and round such sizes up.
 int checked_size(int64_t value, const char* name, int least = 1) {
-  constexpr int kMost = 1 << 30;
-  STD_TORCH_CHECK(least <= value && value <= kMost, name, " must be from ", least, " to ", kMost,
-                  ", not ", value);
+  STD_TORCH_CHECK(least <= value && value <= kMostSize, name, " must be from ", least, " to ",
+                  kMostSize, ", not ", value);
   return value;
 }
 

@@ -143,6 +143,18 @@ def test_linear_in_each_type(device, dtype, binary_input, shape):
     check_linear(device, dtype, binary_input, *shape)
 
 
+@each_dtype
+@pytest.mark.parametrize("shape", [(300, 40, 21), (5, 33, 4200), (1, 4200, 17)], ids=str)
+def test_float_linear_with_one_long_side(device, dtype, shape):
+    check_linear(device, dtype, False, *shape)
+
+
+@pytest.mark.parametrize("rows", [1, 5])
+def test_counts_do_not_overflow_when_every_sign_differs(device, rows):
+    ones = torch.ones(rows, 70_000, device=device)
+    assert (binary_linear(-ones, pack_signs(ones), binary_input=True) == -70_000).all()
+
+
 @given(
     st.sampled_from(DTYPES),
     st.booleans(),
@@ -155,6 +167,7 @@ def test_linear_of_any_size(device, dtype, binary_input, rows, columns, outputs)
 
 
 @pytest.mark.gpu
+@pytest.mark.slow
 @each_dtype
 @both_inputs
 @pytest.mark.parametrize("rows", [1, 4, 7, 16, 33, 200, 1111, 4096])
@@ -296,6 +309,7 @@ def test_xnor_convolution_of_any_geometry(device, memory, counts, size, kernel, 
 
 
 @pytest.mark.gpu
+@pytest.mark.slow
 @both_formats
 @pytest.mark.parametrize(("channels", "side"), [(64, 56), (100, 27), (512, 7)])
 def test_large_xnor_convolution(memory, channels, side):
@@ -335,6 +349,20 @@ def test_convolution_takes_any_batch_and_layout(device, binary_input, shape, mov
     input = signs(torch.randn(shape, device=device))
     output = binary_conv2d(move(input.float()), weight, bias, binary_input=binary_input)
     assert_close(output, F.conv2d(input, dense, bias.double()).float())
+
+
+@pytest.mark.parametrize("groups", [1, 2])
+def test_reference_agrees_with_the_kernels(device, groups):
+    weight, bias, _ = layer(device, 6, 35, 3, 2)
+    input = torch.randn(2, 35 * groups, 5, 4, device=device)
+    input[1, 0, 4, 3] = math.nan
+    for images in (input, input.to(memory_format=torch.channels_last)):
+        found, expected = (
+            binary_conv2d(x, weight, bias, 2, 1, 1, groups, binary_input=True)
+            for x in (images, images.double())
+        )
+        assert_close(found, expected.float(), equal_nan=True)
+    assert torch.equal(pack_signs(input).bits, pack_signs(input.double()).bits)
 
 
 def test_self_check(device):

@@ -249,14 +249,13 @@ def test_mistakes_are_named(device):
             call()
 
 
-@pytest.mark.gpu
-def test_direct_calls_cannot_reach_foreign_memory():
-    rows = torch.ones(20, 40, device="cuda")
+def test_direct_calls_cannot_reach_foreign_memory(device):
+    rows = torch.ones(20, 40, device=device)
     bits, scale, _ = pack_signs(rows)
     with pytest.raises(RuntimeError, match="bits must have shape"):
         ops.binary_linear(rows, bits[:1], scale, None, True, torch.float32)
-    with pytest.raises(RuntimeError, match="another device"):
-        ops.binary_linear(rows, bits, scale.cpu(), None, True, torch.float32)
+    with pytest.raises(RuntimeError, match="scale must be float32"):
+        ops.binary_linear(rows, bits, scale.char(), None, True, torch.float32)
     with pytest.raises(RuntimeError, match="stride must be"):
         window = ([1, 1], [0, 1], [0] * 4, [1, 1], 1)
         ops.binary_conv2d(rows[None, None], bits, scale, None, *window, True, torch.float32)

@@ -1,0 +1,273 @@
+// What the XNOR product reads: an image of bits, and weights laid out to match it.
+//
+// Padding is stored as zero bits, which would count as +1. So a dot product is
+//   baseline - 2 popcount(image ^ weight),
+// where an output's baseline is the number of its real inputs, plus twice the set bits of the
+// weight that meet none.
+#pragma once
+
+#include <atomic>
+#include <utility>
+
+#include "api/binary_borders.h"
+#include "cpu/binary_vectors.h"
+#include "cpu/parallel.h"
+
+namespace compresslib::binary {
+
+// A counter takes each word in kParts parts. Its counts may be added up over kRun words before
+// `total` must turn them into one number a lane.
+struct ByteCounter {
+  static constexpr int kRun = 255 / 8;
+
+#ifdef __AVX2__
+  // Both operands are split into nibbles beforehand, which saves two instructions in eight.
+  static constexpr int kParts = 2;
+  static auto part(auto word, int index) { return word >> 4 * index & 0x0f0f0f0f; }
+
+  static Words count(Words nibbles) {
+    const __m128i table = _mm_setr_epi8(0, 1, 1, 2, 1, 2, 2, 3, 1, 2, 2, 3, 2, 3, 3, 4);
+#ifdef __AVX512F__
+    return Words(
+        _mm512_shuffle_epi8(_mm512_maskz_broadcast_i32x4(0xffff, table), __m512i(nibbles)));
+#else
+    return Words(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(table), __m256i(nibbles)));
+#endif
+  }
+#else
+  static constexpr int kParts = 1;
+  static auto part(auto word, int) { return word; }
+
+  static Words count(Words bits) {
+    bits -= bits >> 1 & 0x55555555;
+    bits = (bits & 0x33333333) + (bits >> 2 & 0x33333333);
+    return (bits + (bits >> 4)) & 0x0f0f0f0f;
+  }
+#endif
+
+  static Words total(Words bytes) {
+    const Words pairs = (bytes & 0x00ff00ff) + (bytes >> 8 & 0x00ff00ff);
+    return (pairs & 0xffff) + (pairs >> 16);
+  }
+};
+
+#ifdef __AVX512F__
+// For processors with VPOPCNTDQ. Assembly spares every caller a target attribute.
+struct LaneCounter {
+  static constexpr int kRun = kMostSize, kParts = 1;
+  static auto part(auto word, int) { return word; }
+
+  static Words count(Words bits) {
+    asm("vpopcntd %0, %0" : "+v"(bits));
+    return bits;
+  }
+
+  static Words total(Words counts) { return counts; }
+};
+#endif
+
+// Walks over the pixels of a batch of images without dividing.
+struct Cursor {
+  int64_t image;
+  int y, x, height, width;
+
+  Cursor(int64_t pixel, int height, int width)
+      : image(pixel / width / height),
+        y(pixel / width % height),
+        x(pixel % width),
+        height(height),
+        width(width) {}
+
+  void advance() {
+    if (++x < width) return;
+    x = 0;
+    if (++y == height) y = 0, ++image;
+  }
+};
+
+// The signs of padded images, as [image][y][x][group][word][part].
+template <class Counter>
+struct PackedImage {
+  int words;  // of one group of a pixel
+  int groups;
+  int64_t height, width;
+  uint32_t* bits;
+  bool* nans;  // [image][y][x][group]
+  std::atomic<bool> any_nan = false;
+
+  PackedImage(Context& context, Input input, const Convolution& convolution)
+      : words(ceil_div(convolution.channels, kWordBits)),
+        groups(convolution.groups),
+        height(padded(convolution.y)),
+        width(padded(convolution.x)) {
+    const Axis &y = convolution.y, &x = convolution.x;
+    const int64_t cells = convolution.images * height * width * groups;
+    const int64_t bytes = cells * (cell_words() * sizeof(uint32_t) + sizeof(bool));
+    bits = reinterpret_cast<uint32_t*>(context.scratch<char>(bytes));
+    nans = reinterpret_cast<bool*>(bits + cells * cell_words());
+    if (height > y.size || width > x.size) std::memset(bits, 0, bytes);
+
+    const int area = y.size * x.size;
+    const bool planes = !convolution.channels_last && area > 1;
+    // Planes are packed a vector of pixels at a time, and these do not reach across images.
+    const int64_t runs = planes ? ceil_div(area, kLanes) : area;
+    const int64_t work = int64_t{groups} * words * (planes ? 4 * kWordBits : 8);
+    parallel_for(convolution.images * runs, kGrain / work, [&](int64_t begin, int64_t end) {
+      simd::with_format(input.dtype, [&](auto format) {
+        planes ? pack_planes(format, input.data, convolution, begin, end)
+               : pack_pixels(format, input.data, convolution, begin, end);
+      });
+    });
+  }
+
+  int cell_words() const { return words * Counter::kParts; }
+
+  // The first group of a pixel, with y and x counted from the corner of the padding.
+  int64_t cell(int64_t image, int64_t y, int64_t x) const {
+    return ((image * height + y) * width + x) * groups;
+  }
+
+ private:
+  static int64_t padded(const Axis& axis) {
+    return axis.before + std::max(axis.size, position(axis, axis.outputs - 1, axis.kernel - 1) + 1);
+  }
+
+  static void put(uint32_t* target, int word, uint32_t signs) {
+    for (int i = 0; i < Counter::kParts; ++i)
+      target[word * Counter::kParts + i] = Counter::part(signs, i);
+  }
+
+  void mark(int64_t cell, bool nan) {
+    nans[cell] = nan;
+    if (nan) any_nan.store(true, std::memory_order_relaxed);
+  }
+
+  void pack_pixels(auto format, const void* data, const Convolution& convolution, int64_t begin,
+                   int64_t end) {
+    const Axis &y = convolution.y, &x = convolution.x;
+    const int channels = convolution.channels;
+    Cursor at(begin, y.size, x.size);
+    for (int64_t pixel = begin; pixel < end; ++pixel, at.advance()) {
+      const int64_t first = cell(at.image, at.y + y.before, at.x + x.before);
+      for (int group = 0; group < groups; ++group) {
+        uint32_t* target = bits + (first + group) * cell_words();
+        mark(first + group, pack_row(format, data, (pixel * groups + group) * channels, channels,
+                                     [=](int word, uint32_t signs) { put(target, word, signs); }));
+      }
+    }
+  }
+
+  void pack_planes(auto format, const void* data, const Convolution& convolution, int64_t begin,
+                   int64_t end) {
+    const Axis &y = convolution.y, &x = convolution.x;
+    const int area = y.size * x.size, runs = ceil_div(area, kLanes),
+              channels = convolution.channels;
+    for (int64_t run = begin; run < end; ++run) {
+      const int64_t image = run / runs;
+      const int pixel = run % runs * kLanes, count = std::min(kLanes, area - pixel);
+
+      int64_t cells[kLanes], index = image * groups * channels * area + pixel;
+      Cursor at(pixel, y.size, x.size);
+      for (int i = 0; i < count; ++i, at.advance())
+        cells[i] = cell(image, at.y + y.before, at.x + x.before);
+      for (int group = 0; group < groups; ++group) {
+        Words nan{};
+        for (int word = 0; word < words; ++word) {
+          Words signs{}, bit = Words{} + 1;
+          for (int left = std::min(kWordBits, channels - word * kWordBits); left > 0;
+               --left, index += area, bit += bit) {
+            const Floats values = load(format, data, index, count);
+            signs = values < 0 ? signs | bit : signs;
+            nan = values != values ? bit : nan;
+          }
+          for (int i = 0; i < count; ++i)
+            put(bits + (cells[i] + group) * cell_words(), word, signs[i]);
+        }
+        for (int i = 0; i < count; ++i) mark(cells[i] + group, nan[i]);
+      }
+    }
+  }
+};
+
+// The weight's bits with each tap starting a word, and the baselines that go with them.
+template <class Counter>
+struct Filters {
+  const uint32_t* bits;
+  int words, padded_outputs;
+  Borders y_borders, x_borders;
+  int32_t* baselines;  // [kind of y][kind of x][output]
+
+  Filters(Context& context, const Convolution& convolution, const Weight& weight)
+      : bits(weight.bits),
+        padded_outputs(weight.panels() * kPanel),
+        y_borders(convolution.y),
+        x_borders(convolution.x) {
+    const int taps = convolution.y.kernel * convolution.x.kernel, channels = convolution.channels;
+    const int64_t kinds = y_borders.kinds * x_borders.kinds;
+    words = taps * ceil_div(channels, kWordBits);
+    baselines = context.scratch<int32_t>(kinds * padded_outputs);
+    uint32_t* spread = nullptr;
+    if (taps > 1 && channels % kWordBits) {
+      bits = spread = context.scratch<uint32_t>(int64_t{words} * padded_outputs);
+    }
+    const int64_t work = 8 * (taps * kinds + (taps > 1 ? words : 0));
+    parallel_for(padded_outputs / kLanes, kGrain / work, [&](int64_t begin, int64_t end) {
+      for (int output = begin * kLanes; output < end * kLanes; output += kLanes) {
+        if (spread) spread_taps(weight, channels, output, spread + word_index(output, 0, words));
+        find_baselines(convolution, output);
+      }
+    });
+  }
+
+ private:
+  static Words popcount(Words bits) {
+    Words counts{};
+    for (int i = 0; i < Counter::kParts; ++i) counts += Counter::count(Counter::part(bits, i));
+    return Counter::total(counts);
+  }
+
+  static void spread_taps(const Weight& weight, int channels, int output, uint32_t* target) {
+    const uint32_t* source = weight.bits + word_index(output, 0, weight.words());
+    for (int start = 0; start < weight.columns; start += channels) {
+      for (int column = start; column < start + channels; column += kWordBits, target += kPanel) {
+        const int count = std::min(start + channels - column, kWordBits),
+                  shift = column % kWordBits;
+        const uint32_t* word = source + column / kWordBits * kPanel;
+        Words signs = load_words(word) >> shift;
+        if (shift + count > kWordBits) signs |= load_words(word + kPanel) << (kWordBits - shift);
+        store_words(target, signs & low_bits(count));
+      }
+    }
+  }
+
+  void find_baselines(const Convolution& convolution, int output) {
+    const Axis &y = convolution.y, &x = convolution.x;
+    const int channels = convolution.channels, tap_words = ceil_div(channels, kWordBits);
+    const uint32_t* source = bits + word_index(output, 0, words);
+    const uint32_t unused = ~low_bits(channels - (tap_words - 1) * kWordBits);
+    const auto baseline = [&](int kind) {
+      return baselines + int64_t{kind} * padded_outputs + output;
+    };
+    for (int kind = 0; kind < y_borders.kinds * x_borders.kinds; ++kind)
+      store_words(baseline(kind), Words{});
+    for (int tap = 0; tap < y.kernel * x.kernel; ++tap, source += tap_words * kPanel) {
+      Words if_real = Words{} + channels, if_padded{};
+      if (unused) if_real += 2 * popcount(load_words(source + (tap_words - 1) * kPanel) & unused);
+      bool counted = false;
+      for (int kind = 0, row = 0; row < y_borders.kinds; ++row) {
+        const bool row_inside = inside(y, position(y, y_borders.example(row), tap / x.kernel));
+        for (int column = 0; column < x_borders.kinds; ++column, ++kind) {
+          const bool real =
+              row_inside && inside(x, position(x, x_borders.example(column), tap % x.kernel));
+          if (!real && !std::exchange(counted, true)) {
+            for (int word = 0; word < tap_words; ++word)
+              if_padded += 2 * popcount(load_words(source + word * kPanel));
+          }
+          store_words(baseline(kind), load_words(baseline(kind)) + (real ? if_real : if_padded));
+        }
+      }
+    }
+  }
+};
+
+}  // namespace compresslib::binary

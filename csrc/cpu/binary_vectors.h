@@ -1,0 +1,148 @@
+// Floats and bits on their way into and out of vectors, with outputs in lanes.
+#pragma once
+
+#include <algorithm>
+
+#include "api/binary.h"
+#include "cpu/formats.h"
+
+namespace compresslib::binary {
+
+using simd::Floats;
+using simd::Ints;
+using simd::kLanes;
+using simd::Words;
+
+// A tile of results fills half the registers: kTileRows rows of a strip of outputs.
+constexpr int kTileRows = 4;
+constexpr int kStripVectors = kLanes == 16 ? 4 : 2;
+constexpr int kStrip = kStripVectors * kLanes;
+
+// Less work than this many vector instructions is not worth waking another thread for.
+constexpr int64_t kGrain = 1 << 14;
+
+// At most `count` values from `index` on, and zeros after them.
+template <class Format>
+[[gnu::always_inline]] inline Floats load(Format, const void* data, int64_t index, int64_t count) {
+  const auto* source = static_cast<const typename Format::Bits*>(data) + index;
+
+  if (count >= kLanes) [[likely]] {
+    typename Format::Packed whole;
+    std::memcpy(&whole, source, sizeof(whole));
+    return Format::widen(whole);
+  }
+  typename Format::Packed part{};
+#ifdef __AVX512F__
+  const __mmask16 lanes = count > 0 ? (1 << count) - 1 : 0;
+  if constexpr (sizeof(*source) == 4) {
+    part = _mm512_maskz_loadu_ps(lanes, source);
+  } else {
+    part = typename Format::Packed(_mm256_maskz_loadu_epi16(lanes, source));
+  }
+#else
+  for (int lane = 0; lane < count; ++lane) part[lane] = source[lane];
+#endif
+  return Format::widen(part);
+}
+
+inline Floats load(Input input, int64_t index, int64_t count) {
+  return simd::with_format(input.dtype,
+                           [=](auto format) { return load(format, input.data, index, count); });
+}
+
+// Writes lanes `begin` to `end` of a vector whose first lane belongs at `index`.
+template <class Format>
+[[gnu::always_inline]] inline void store(Format, void* data, int64_t index, Floats values,
+                                         int begin, int end) {
+  using Bits = typename Format::Bits;
+  const auto whole = Format::narrow(values);
+  if (begin <= 0 && end >= kLanes) [[likely]] {
+    std::memcpy(static_cast<Bits*>(data) + index, &whole, sizeof(whole));
+    return;
+  }
+  begin = std::max(begin, 0), end = std::min(end, kLanes);
+#ifdef __AVX512F__
+  const __mmask16 lanes = (1 << end) - (1 << begin);
+  if constexpr (sizeof(Bits) == 4) {
+    _mm512_mask_storeu_ps(static_cast<Bits*>(data) + index, lanes, whole);
+  } else {
+    _mm256_mask_storeu_epi16(static_cast<Bits*>(data) + index, lanes, __m256i(whole));
+  }
+#else
+  for (int lane = begin; lane < end; ++lane) static_cast<Bits*>(data)[index + lane] = whole[lane];
+#endif
+}
+
+inline Words load_words(const void* source) {
+  Words words;
+  std::memcpy(&words, source, sizeof(words));
+  return words;
+}
+
+inline void store_words(void* target, Words words) { std::memcpy(target, &words, sizeof(words)); }
+
+// Stops the compiler from reordering sums or repeating loads, until the tile no longer fits.
+inline void keep_in_register([[maybe_unused]] auto& vector) {
+#ifdef __AVX2__
+  asm("" : "+v"(vector));
+#endif
+}
+
+// The scales and biases of a vector of outputs.
+struct Affine {
+  Floats scale, bias;
+
+  Affine() = default;
+  Affine(const Weight& weight, int output)
+      : scale(load(weight.scale, output, weight.outputs - output)),
+        bias(weight.bias.data ? load(weight.bias, output, weight.outputs - output) : Floats{}) {}
+
+  Floats operator()(Floats sums) const { return simd::fma(sums, scale, bias); }
+};
+
+// One bit for each lane that is below zero.
+inline uint32_t negative_lanes(Floats values) {
+#if defined(__AVX512F__)
+  return _mm512_cmp_ps_mask(values, Floats{}, _CMP_LT_OQ);
+#elif defined(__AVX2__)
+  return _mm256_movemask_ps(Floats(values < 0));
+#else
+  return simd::equal_lanes(values < 0 ? Floats{} : simd::splat(1.f), Floats{});
+#endif
+}
+
+// Calls emit(word, bits) for the signs of `count` values, and says whether one of them is NaN.
+[[gnu::always_inline]] inline bool pack_row(auto format, const void* data, int64_t first, int count,
+                                            const auto& emit) {
+  Words nans{};
+  const auto pack_word = [&](int word, int left) __attribute__((always_inline)) {
+    uint32_t bits = 0;
+#pragma GCC unroll 8
+    for (int bit = 0; bit < kWordBits; bit += kLanes) {
+      const Floats values = load(format, data, first + word * kWordBits + bit, left - bit);
+      bits |= negative_lanes(values) << bit;
+      nans = values != values ? Words(values) : nans;
+    }
+    emit(word, bits);
+  };
+  for (int word = 0; word < count / kWordBits; ++word) pack_word(word, kWordBits);
+  if (count % kWordBits) pack_word(count / kWordBits, count % kWordBits);
+  return simd::equal_lanes(Floats(nans), Floats{}) != (1 << kLanes) - 1;
+}
+
+// Calls tile<Rows, Vectors>(row, vector) to cover some rows of some vectors of outputs.
+template <class Tile>
+void for_tiles(int rows, int vectors, const Tile& tile) {
+  const auto down = [&]<int Vectors>(int vector) {
+    int row = 0;
+    for (; row + kTileRows <= rows; row += kTileRows)
+      tile.template operator()<kTileRows, Vectors>(row, vector);
+    for (; row < rows; ++row) tile.template operator()<1, Vectors>(row, vector);
+  };
+  int vector = 0;
+  for (; vector + kStripVectors <= vectors; vector += kStripVectors)
+    down.template operator()<kStripVectors>(vector);
+  for (; vector < vectors; ++vector) down.template operator()<1>(vector);
+}
+
+}  // namespace compresslib::binary
