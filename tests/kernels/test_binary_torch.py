@@ -33,7 +33,7 @@ class Layer(torch.nn.Module):
             kind
         ]
         self.binary_input = binary_input
-        self.signs = torch.randn(self.shape, device=device, dtype=dtype).sign()
+        self.signs = binary_sign(torch.randn(self.shape, device=device)).to(dtype)
         self.bits = torch.nn.Buffer(pack_signs(self.signs).bits)
         self.scale = torch.nn.Parameter(self.signs.new_tensor(range(self.shape[0])) - 1)
         self.bias = torch.nn.Parameter(torch.randn_like(self.scale))
@@ -50,7 +50,7 @@ class Layer(torch.nn.Module):
     def dense(self, input):
         if self.binary_input:
             clipped = input * (input.abs() <= 1)
-            input = input.detach().sign() + (clipped - clipped.detach())
+            input = torch.where(input < 0, -1, 1).to(input.dtype) + (clipped - clipped.detach())
         weight = (self.signs.movedim(0, -1) * self.scale).movedim(-1, 0)
         return self.dense_function(input, weight, self.bias, **self.options)
 
