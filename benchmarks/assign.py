@@ -69,9 +69,10 @@ def update(count: int, width: int, clusters: int, device: str) -> Row:
 
 def run(device: str) -> Iterator[Row]:
     count = 1_000_000 if device == "cuda" else 100_000
-    headline = [search(count, *shape, device) for shape in HEADLINE]
-    yield from headline
-    ratios = [min(row["peer_over_ours"].values()) for row in headline]
+    ratios = []
+    for shape in HEADLINE:
+        yield (row := search(count, *shape, device))
+        ratios.append(min(row["peer_over_ours"].values()))
     print(f"geometric mean {statistics.geometric_mean(ratios):.2f}x, least {min(ratios):.2f}x")
     for shape in OTHERS:
         yield search(count, *shape, device)

@@ -84,6 +84,8 @@ def main(run: Callable[[str], Iterable[Row]]) -> None:
     parser.add_argument("--json", type=Path, help="write the results here")
     arguments = parser.parse_args()
     torch.manual_seed(0)
-    results = {"hardware": hardware(arguments.device), "rows": list(run(arguments.device))}
-    if arguments.json:
-        arguments.json.write_text(json.dumps(results, indent=1) + "\n")
+    results: Row = {"hardware": hardware(arguments.device), "rows": []}
+    for row in run(arguments.device):
+        results["rows"].append(row)
+        if arguments.json:  # after each row, so that a run cut short keeps what it measured
+            arguments.json.write_text(json.dumps(results, indent=1) + "\n")

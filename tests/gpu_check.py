@@ -21,7 +21,7 @@ FAMILIES = sorted(
     for path in (ROOT / "csrc/api").glob("*.h")
     if (ROOT / f"csrc/cuda/{path.stem}.cu").exists()
 )
-PYTEST = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider"]
+PYTEST = [sys.executable, "-m", "pytest", "-q", "-rfEs", "-p", "no:cacheprovider"]
 # Seconds. The three stages together stay under 8 minutes.
 BUILD_LIMIT, CHECK_LIMIT, BENCHMARK_LIMIT = 100, 130, 240
 
@@ -127,7 +127,12 @@ def main():
     passed = all(done["status"] == "passed" for done in steps)
     gpu = torch.cuda.get_device_name() if on_gpu else None
     summary = {"gpu": gpu, "torch": torch.__version__, "passed": passed, "steps": steps}
+    not_run = summary["not_run"] = (
+        [] if find_spec("greenlet") else ["compress, which needs greenlet"]
+    )
     (folder / "results.json").write_text(json.dumps(summary | {"benchmarks": results}, indent=1))
+    if not_run:
+        print(f"Not run: {not_run[0]}")
     print(f"{'Passed' if passed else 'FAILED'}; see {folder / 'results.json'}")
     sys.exit(not passed)
 

@@ -9,7 +9,6 @@ import typer
 from ..ops import _backends as backends
 
 FAMILIES = ("assign", "kl", "codebook", "binary")
-CUDA_ONLY = ("binary",)
 
 
 def _cpu_status() -> str:
@@ -50,9 +49,6 @@ def doctor() -> None:
     failed = False
     for device in torch.device("cpu"), *(torch.device("cuda", index) for index in gpus):
         for family in FAMILIES:
-            if device.type == "cpu" and family in CUDA_ONLY:
-                print(f"{family} on {device}: no kernel; the PyTorch reference runs")
-                continue
             try:
                 import_module(f"..ops.{family}", __package__).self_check(device)
                 print(f"{family} on {device}: matches its reference")

@@ -23,8 +23,9 @@ def define(schema: str, reference: Callable[..., Any], fake: Callable[..., Any])
 
 def check_floating(**tensors: Tensor | None) -> None:
     for name, tensor in tensors.items():
-        if tensor is not None and not tensor.is_floating_point():
-            raise TypeError(f"{name} must be a floating-point tensor, not {tensor.dtype}")
+        if tensor is not None and not (isinstance(tensor, Tensor) and tensor.is_floating_point()):
+            found = tensor.dtype if isinstance(tensor, Tensor) else type(tensor).__name__
+            raise TypeError(f"{name} must be a floating-point tensor, not {found}")
 
 
 def check_same_device(**tensors: Tensor | None) -> None:

@@ -41,7 +41,8 @@ def cluster_sums_reference(
     terms = torch.nn.functional.pad(points, (0, 1), value=1)
     if weights is not None:
         terms = terms * weights[:, None]
-    return terms.new_zeros(clusters, terms.shape[1]).index_add_(0, indices, terms)
+    strays_last = indices.where((indices >= 0) & (indices < clusters), clusters)
+    return terms.new_zeros(clusters + 1, terms.shape[1]).index_add_(0, strays_last, terms)[:-1]
 
 
 _assign = define(
@@ -93,6 +94,9 @@ def assign(points: Tensor, centroids: Tensor, metric: Tensor | None = None) -> T
 
     The squared distance is (x - c) @ metric @ (x - c), or Euclidean without a metric. Ties go to
     the lowest index. A point that holds a NaN gets index 0.
+
+    In float32, squared distances are told apart to about 1e-6 of a point's squared distance from
+    the middle of the data. For tight groups that lie thousands of widths apart, pass float64.
     """
     dtype = _working_dtype(points=points, centroids=centroids, metric=metric)
     _check_centroids(centroids)
@@ -156,7 +160,8 @@ def cluster_sums(
 ) -> tuple[Tensor, Tensor]:
     """Each cluster's weighted sum of `points` (n, d), and its total weight: the centroid update.
 
-    Unlike `index_add_` on a GPU, it gives the same bits on every run.
+    Unlike `index_add_` on a GPU, it gives the same bits on every run. Indices out of range are
+    skipped. A NaN spoils its own cluster's sum, and on a GPU those of the others too.
     """
     dtype = _working_dtype(points=points, weights=weights)
     check_same_device(points=points, indices=indices)
@@ -182,9 +187,11 @@ def self_check(device: torch.device) -> None:
     def draw(*shape: int, bound: int = 9) -> Tensor:
         return torch.randint(-bound, bound + 1, shape, generator=generator).float().to(device)
 
-    points, centroids, metric = draw(999, 9), draw(100, 9), draw(9, bound=2).abs().add(1).diag()
-    indices = assign(points, centroids, metric)
-    torch.testing.assert_close(indices, assign(points.double(), centroids, metric))
+    for width in 3, 40, 9:  # a GPU has a kernel for each
+        points, centroids = draw(999, width), draw(100, width)
+        metric = draw(width, bound=2).abs().add(1).diag()
+        indices = assign(points, centroids, metric)
+        torch.testing.assert_close(indices, assign(points.double(), centroids, metric))
     sums = cluster_sums(points, indices, 100)[0]
     torch.testing.assert_close(sums.double(), cluster_sums(points.double(), indices, 100)[0])
     weights, rest = draw(70, 36), (centroids, draw(36, 36, bound=1), metric.expand(4, 9, 9))

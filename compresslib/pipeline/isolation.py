@@ -17,11 +17,15 @@ def neutral_modes(device: torch.device) -> Iterator[None]:
 
 @contextmanager
 def isolated(device: torch.device, seed: int) -> Iterator[None]:
-    """Neutral modes, seeded random numbers, and every layer called by ordinary Python."""
+    """Neutral modes, repeatable numbers, and every layer called by ordinary Python."""
     with ExitStack() as stack:
         stack.enter_context(neutral_modes(device))
         stack.enter_context(torch.random.fork_rng([device] if device.type == "cuda" else []))
         reseed(device, seed)
+        cudnn = torch.backends.cudnn
+        for flag, value in ("benchmark", False), ("deterministic", True):
+            stack.callback(setattr, cudnn, flag, getattr(cudnn, flag))
+            setattr(cudnn, flag, value)
         attention = torch.backends.mha
         stack.callback(attention.set_fastpath_enabled, attention.get_fastpath_enabled())
         attention.set_fastpath_enabled(False)

@@ -1,5 +1,6 @@
 """Prices a change in each layer by what it does to the model's output."""
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -9,7 +10,7 @@ import torch
 from torch import Generator, Tensor, nn
 
 from ..quantize.pq import Quantized
-from .batches import main_outputs, samples_in
+from .batches import device_of, main_outputs, samples_in
 from .calibration import Calibration
 from .layers import Layer, apply_weight, output_rows
 from .survey import hooked
@@ -56,7 +57,7 @@ def price(
     generator = torch.Generator().manual_seed(data.seed)
     total = sum(map(samples_in, batches))
     prices: dict[Layer, Prices] = {}
-    anchor = torch.zeros((), requires_grad=True)
+    anchor = torch.zeros((), device=device_of(data.dense), requires_grad=True)
 
     def charge(module: Any, inputs: Tensor, share: float, gradient: Tensor) -> None:
         layer = layers[module]
@@ -92,8 +93,13 @@ def price(
                     torch.autograd.grad(outputs, anchor, directions, allow_unused=True)
             except torch.OutOfMemoryError:
                 raise
-            except RuntimeError:
-                return {}  # written for inference alone, as with in-place changes to saved tensors
+            except RuntimeError as error:
+                warnings.warn(
+                    "the model has no backward pass, so all of its layers are taken to matter "
+                    f"equally: {error}",
+                    stacklevel=2,
+                )
+                return {}
             on_batch()
     return {
         layer: p for layer, p in prices.items() if p.losses.isfinite().all() and p.importance.any()

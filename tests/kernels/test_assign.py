@@ -144,6 +144,7 @@ def test_cluster_sums_skip_stray_indices_and_show_nan(device):
     points = torch.tensor([[1.0], [2], [4], [8]], device=device)
     indices = torch.tensor([0, -1, 2, 1], device=device)
     assert ops.cluster_sums(points, indices, 2)[0].tolist() == [[1], [8]]
+    assert ops.cluster_sums(points.double(), indices, 2)[0].tolist() == [[1], [8]]
     points[0] = torch.nan
     assert ops.cluster_sums(points, indices, 2)[0][0].isnan()
 
@@ -158,6 +159,8 @@ def test_errors_name_the_cause(device):
         ops.assign(points, centroids, centroids)
     with pytest.raises(TypeError, match=r"points .* torch\.int64"):
         ops.assign(points.long(), centroids)
+    with pytest.raises(TypeError, match=r"points .* not list"):
+        ops.assign(points.tolist(), centroids)
     with pytest.raises(ValueError, match="centroids is on meta"):
         ops.assign(points, centroids.to("meta"))
     with pytest.raises(RuntimeError, match=r"points must have shape \(5, 2\), not \(5, 4\)"):

@@ -137,6 +137,7 @@ def test_a_reused_layer_is_calibrated_on_every_call():
         "numpy",
     ],
 )
+@pytest.mark.filterwarnings("ignore:the model has no backward pass")
 def test_control_flow(wiring):
     model, data = Pair(wiring), correlated(64, 24)
     small = cl.compress(model, data, ratio=4)
@@ -145,6 +146,7 @@ def test_control_flow(wiring):
         assert error(getattr(model, name), getattr(small, name), data[0]) < 0.3
 
 
+@pytest.mark.filterwarnings("ignore:the model has no backward pass")
 def test_with_blocks_and_state_on_self_stay_with_their_own_batch():
     def wiring(m, x):
         m.kept = x

@@ -2,7 +2,17 @@ import copy
 
 import pytest
 import torch
-from models import correlated, error, images, layers, mlp, needs_greenlet, snapshot, trained_convnet
+from models import (
+    convnet,
+    correlated,
+    error,
+    images,
+    layers,
+    mlp,
+    needs_greenlet,
+    snapshot,
+    trained_convnet,
+)
 from torch import nn
 
 import compresslib as cl
@@ -42,6 +52,15 @@ def test_calibration_beats_clustering_the_weights(device):
     )
 
 
+def test_the_main_job_on_each_device(device, tmp_path):
+    model, (unseen, *data) = trained_convnet().to(device), images()
+    small = cl.compress(model, data, ratio=7)
+    saved(small, tmp_path)
+    loaded = cl.load(tmp_path / "model.safetensors", convnet().to(device))
+    assert torch.equal(loaded(unseen.to(device)), small(unseen.to(device)))
+    assert cl.compare(model, loaded, [(unseen, unseen.mean((2, 3)).argmax(1))]).kl < 0.01
+
+
 def test_the_same_seed_gives_the_same_file(device, tmp_path):
     model, data = trained_convnet().to(device), images()
     state = torch.get_rng_state()
@@ -60,7 +79,7 @@ def test_with_no_target_it_loses_next_to_nothing(calibrated, output_scale):
     assert cl.report(small).ratio > 3
 
 
-def test_bits_go_to_the_layer_that_matters():
+def test_bits_go_to_the_layer_that_matters(device):
     class Lopsided(nn.Module):
         def __init__(self):
             super().__init__()
@@ -69,7 +88,7 @@ def test_bits_go_to_the_layer_that_matters():
         def forward(self, x):
             return self.loud(x) + 0.05 * self.quiet(x)
 
-    found = layers(cl.compress(Lopsided(), torch.randn(1000, 128), ratio=10))
+    found = layers(cl.compress(Lopsided().to(device), torch.randn(1000, 128), ratio=10))
     assert found["loud"].file_bytes > 3 * found["quiet"].file_bytes
 
 
