@@ -1,10 +1,12 @@
 """The distillation loss, straight from logits."""
 
+import itertools
 import math
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from ._registry import NATIVE_DTYPES, check_floating, check_same_device, define
 
@@ -15,7 +17,7 @@ _STATISTICS_PER_ROW = 5  # Statistic, in csrc/api/kl.h
 def distill_kl(
     student: Tensor,
     teacher: Tensor,
-    temperature: float = 1.0,
+    temperature: float | Tensor = 1.0,
     *,
     dim: int = -1,
     mask: Tensor | None = None,
@@ -29,8 +31,25 @@ def distill_kl(
     count, and zero if none does), "sum" or "none".
 
     The two dtypes may differ. The result is float32, or float64 if either input is.
+    Under torch.compile, pass a temperature that changes as a tensor: each float compiles anew.
     """
-    _check(student, teacher, temperature, dim, mask, reduction)
+    _check(student, teacher, dim, mask, reduction)
+    if isinstance(temperature, Tensor):
+        if temperature.requires_grad or temperature.numel() != 1:
+            raise TypeError(
+                "temperature must be one number that needs no gradient, not a tensor of shape "
+                f"{tuple(temperature.shape)} with requires_grad={temperature.requires_grad}"
+            )
+        if torch.compiler.is_compiling() or not temperature.is_cpu:
+            # Reading its value would break the graph or wait for the device.
+            scale = temperature.where(temperature > 0, math.nan).reshape(()).float()
+            student, teacher = (
+                logits.to(torch.promote_types(logits.dtype, torch.float32)) / scale
+                for logits in (student, teacher)
+            )
+            return distill_kl(student, teacher, dim=dim, mask=mask, reduction=reduction) * scale**2
+    if not 0 < temperature < math.inf:
+        raise ValueError(f"temperature must be positive and finite, not {temperature}")
     dim %= student.ndim
     if mask is not None:
         mask = mask.bool().contiguous()
@@ -42,19 +61,12 @@ def distill_kl(
         return reference(*arguments)
     if torch.compiler.is_compiling():
         return _forward(*arguments)[0]
-    if torch._C._are_functorch_transforms_active():
+    if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return reference(*arguments)
     return _Eager.apply(*arguments)
 
 
-def _check(
-    student: Tensor,
-    teacher: Tensor,
-    temperature: float,
-    dim: int,
-    mask: Tensor | None,
-    reduction: str,
-) -> None:
+def _check(student: Tensor, teacher: Tensor, dim: int, mask: Tensor | None, reduction: str) -> None:
     shape = tuple(student.shape)
     if shape != teacher.shape:
         raise ValueError(f"student has shape {shape}, but teacher has shape {tuple(teacher.shape)}")
@@ -64,10 +76,6 @@ def _check(
         raise ValueError(f"dim {dim} is out of range for logits of shape {shape}")
     if shape[dim] == 0:
         raise ValueError(f"logits of shape {shape} have no classes along dim {dim}")
-    if isinstance(temperature, Tensor) and temperature.requires_grad:
-        raise TypeError("temperature gets no gradient; to learn it, divide the logits by it")
-    if not 0 < temperature < math.inf:
-        raise ValueError(f"temperature must be positive and finite, not {temperature}")
     if reduction not in REDUCTIONS:
         raise ValueError(f"reduction must be one of {REDUCTIONS}, not {reduction!r}")
     if mask is None:
@@ -227,14 +235,18 @@ class _Eager(torch.autograd.Function):
 
 
 def self_check(device: torch.device) -> None:
-    """Compare the kernels with the reference on short, long and strided rows."""
+    """Compare the kernels with the reference on short, long and strided rows of each dtype."""
     generator = torch.Generator().manual_seed(0)
-    for shape in [(37, 10), (19, 1001), (2, 40_003), (3, 21, 50)]:
-        logits = (3 * torch.randn(2, *shape, generator=generator)).to(device).requires_grad_()
+    shapes = [(37, 10), (19, 1001), (2, 40_003), (3, 21, 50)]
+    for shape, dtype in itertools.product(shapes, NATIVE_DTYPES):
+        logits = 3 * torch.randn(2, *shape, generator=generator)
+        logits = logits.to(device, dtype).requires_grad_()
         results = []
         for loss in (
             distill_kl(logits[0], logits[1], 2.0, dim=1),
             reference(logits[0], logits[1], None, 2.0, 1, "mean"),
         ):
             results.append((loss, *torch.autograd.grad(loss, logits)))
-        torch.testing.assert_close(*results, rtol=3e-4, atol=1e-6)
+        losses, gradients = zip(*results, strict=True)
+        torch.testing.assert_close(*losses, rtol=3e-4, atol=0)
+        torch.testing.assert_close(*gradients, rtol=3e-4 + torch.finfo(dtype).eps, atol=1e-6)

@@ -4,6 +4,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from torch.autograd import forward_ad
 
 from compresslib.ops import kl
 from compresslib.ops.kl import distill_kl
@@ -35,6 +36,7 @@ def run(function, student, teacher, *args, upstream=None, **kwargs):
 def check(student, teacher, *args, function=distill_kl, tolerance=1e-4, floor=1e-12, **kwargs):
     """Against float64. A gradient's error is measured by the largest entry of its own row."""
     loss, *gradients = run(function, student, teacher, *args, **kwargs)
+    args = map(float, args)
     exact_loss, *exact = run(plain, student.double(), teacher.double(), *args, **kwargs)
     assert loss.dtype == torch.float32
     torch.testing.assert_close(loss.double(), exact_loss, rtol=tolerance, atol=1e-11)
@@ -320,6 +322,26 @@ def test_second_derivatives_and_function_transforms(device):
     )
     per_sample = torch.vmap(torch.func.grad(distill_kl))(student, teacher)
     torch.testing.assert_close(per_sample, student.softmax(1) - teacher.softmax(1))
+
+
+@pytest.mark.slow
+def test_forward_mode(device):
+    student, teacher = pair(3, 5, device=device)
+    tangent = torch.randn_like(student)
+    with forward_ad.dual_level():
+        loss = distill_kl(forward_ad.make_dual(student, tangent), teacher)
+        slope = forward_ad.unpack_dual(loss).tangent
+    torch.testing.assert_close(slope, (run(distill_kl, student, teacher)[1] * tangent).sum())
+
+
+@pytest.mark.slow
+def test_a_temperature_schedule_compiles_once(device):
+    compiled = torch.compile(lambda *arguments: distill_kl(*arguments), fullgraph=True)
+    logits = pair(3, 40, device=device, dtype=torch.bfloat16)
+    for temperature in torch.linspace(1, 4, 12, device=device):
+        check(*logits, temperature, function=compiled)
+        check(*logits, temperature)
+    assert run(compiled, *logits, -temperature)[0].isnan()
 
 
 def test_autocast_and_inference_mode(device):
