@@ -289,8 +289,8 @@ def test_backward(device, dtype):
 def test_backward_holds_no_dense_weight(device):
     layer = make_layer(device)
     layer.trainable()
-    saved = layer(layer.input(5).requires_grad_()).grad_fn.saved_tensors
-    assert max(tensor.numel() for tensor in saved) < 70 * 100
+    output = layer(layer.input(5).requires_grad_())
+    assert max(tensor.numel() for tensor in output.grad_fn.saved_tensors) < 70 * 100
 
 
 def test_second_derivatives(device):
@@ -421,6 +421,7 @@ def test_a_chain_on_a_side_stream_and_in_a_graph(path, block):
 
 
 @pytest.mark.gpu
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize(("block", "centroids"), [(4, 256), (1, 16), (9, 512), (16, 64)])
 def test_full_size_layers(dtype, block, centroids):
@@ -435,6 +436,7 @@ def test_full_size_layers(dtype, block, centroids):
 
 
 @pytest.mark.gpu
+@pytest.mark.slow
 def test_over_two_billion_weights():
     if torch.cuda.mem_get_info()[0] < 12 * 2**30:
         pytest.skip("needs 12 GiB")
