@@ -2,6 +2,7 @@
 
 import os
 import shlex
+import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -18,6 +19,8 @@ class CMakeBuild(build_ext):
         package = (ROOT if in_place else Path(self.build_lib).resolve()) / "compresslib"
         build = ROOT / "build" / "native" if in_place else Path(self.build_temp)
         options = [f"-DPython_EXECUTABLE={sys.executable}", f"-DLIBRARY_DIR={package / '_lib'}"]
+        # CMake remembers its tools, and each of pip's isolated builds has them in a new folder.
+        options.append(f"-DCMAKE_MAKE_PROGRAM={shutil.which('ninja')}" if in_place else "--fresh")
         options += shlex.split(os.environ.get("CMAKE_ARGS", ""))
         subprocess.run(["cmake", "-G", "Ninja", "-S", ROOT, "-B", build, *options], check=True)
         subprocess.run(["cmake", "--build", build], check=True)

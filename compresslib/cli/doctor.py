@@ -32,7 +32,7 @@ def _cuda_status() -> str:
     if not backends.CUDA_BUILT:
         return (
             "not active: compresslib was built without it, so GPU tensors take the slow PyTorch "
-            "references; install it again with nvcc on the PATH"
+            "references; install it again with nvcc 12.4 or later on the PATH"
         )
     if not torch.cuda.is_available():
         return "not active: the library is built and loaded, but torch sees no GPU"
