@@ -10,7 +10,7 @@ from typing import Annotated
 import torch
 import typer
 
-from ..pipeline.calibration import INPUT_SHARE
+from ..pipeline.calibration import DEFAULT_MEMORY, INPUT_SHARE
 from ..pipeline.compress import run
 from ..pipeline.report import report
 from ..pipeline.request import Request
@@ -63,7 +63,9 @@ def compress(
     image_size: ImageSize = None,
     mean: Channels = None,
     std: Channels = None,
-    memory: Annotated[str, typer.Option(help="The cap on images and activations.")] = "3GiB",
+    memory: Annotated[
+        str, typer.Option(help="The cap on images and activations.")
+    ] = DEFAULT_MEMORY,
     seed: int = 0,
     device: Device = None,
     as_json: AsJson = False,

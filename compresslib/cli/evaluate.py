@@ -9,7 +9,6 @@ import torch
 import typer
 from torch import nn
 
-from ..nn.notes import Note
 from ..pipeline.compare import Comparison, compare
 from ..storage import container
 from ..storage.architectures import fingerprint
@@ -85,7 +84,7 @@ def evaluate(
     as_json: AsJson = False,
 ) -> None:
     """Measure a compressed model's accuracy, and its distance from the dense one."""
-    facts = dict(container.read(file)[0].notes.get("", Note()).model)
+    facts = container.read(file)[0].facts
     if not data.exists():
         raise FileNotFoundError(f"there is no file or folder {data}")
     place, source = device_named(device), None

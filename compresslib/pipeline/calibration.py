@@ -25,7 +25,7 @@ from .batches import (
 )
 from .survey import Survey
 
-DEFAULT_MEMORY = 3 << 30
+DEFAULT_MEMORY = "3GiB"
 INPUT_SHARE = 1 / 3  # of the memory holds the data; paused passes get the rest
 _PASS_SHARE = 1 / 8  # of the memory is the most that one batch may allocate
 _SURVEYED_BATCHES = 4

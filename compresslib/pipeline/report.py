@@ -90,7 +90,7 @@ def report_of(manifest: Manifest) -> Report:
     for entry in manifest.tensors:
         module, _, name = entry.names[0].rpartition(".")
         owned[module][name] = entry
-    facts = manifest.notes.get("", Note()).model
+    facts = manifest.facts
 
     layers = []
     float32_bytes = sum(map(_float32_bytes, manifest.tensors))

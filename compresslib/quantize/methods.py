@@ -4,7 +4,8 @@ from dataclasses import dataclass
 
 import torch
 
-MOST_CENTROIDS = 1 << 15
+from ..ops._codebook_layout import MOST_CENTROIDS
+
 MOST_BLOCK = 1 << 10
 # Rows are scaled to unit size, which suits float16; their scales need bfloat16's range.
 CODEBOOK_DTYPE = torch.float16

@@ -122,10 +122,9 @@ def load(path: str | os.PathLike[str], model: nn.Module | None = None) -> nn.Mod
     """
     manifest, parts = container.read(Path(path))
     if model is None:
-        root = manifest.notes.get("")
-        if root is None or "architecture" not in root.model:
+        if "architecture" not in manifest.facts:
             raise ValueError(f"{path} does not name an architecture; pass the model to load into")
-        model = architectures.build(root.model)
+        model = architectures.build(manifest.facts)
     try:
         twins = _twins(manifest, model)
         slots = _slots(model, twins)

@@ -74,6 +74,11 @@ class Manifest:
     # Whether a module is in training mode, for the root and those that differ from their parents.
     training: dict[str, bool] = field(default_factory=dict)
 
+    @property
+    def facts(self) -> dict[str, Any]:
+        """What the root's note says about the model as a whole."""
+        return self.notes.get("", Note()).model
+
     def encode(self) -> bytes:
         content = asdict(self)
         for note in content["notes"].values():
