@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.nn import functional as F
-from torch.nn.grad import conv2d_input
 
 from ._registry import define
+from ._window import Window
 
 PANEL = 16
 WORD_BITS = 32
@@ -27,38 +27,6 @@ class BinaryWeight(NamedTuple):
     bits: Tensor
     scale: Tensor
     shape: Sequence[int]
-
-
-class Window(NamedTuple):
-    kernel: list[int]
-    stride: list[int]
-    padding: list[int]  # top, left, bottom, right
-    dilation: list[int]
-    groups: int
-
-    def output_size(self, size: Sequence[int]) -> list[int]:
-        return [
-            (size[i] + self.padding[i] + self.padding[i + 2] - self.reach(i)) // self.stride[i] + 1
-            for i in (0, 1)
-        ]
-
-    def reach(self, axis: int) -> int:
-        return self.dilation[axis] * (self.kernel[axis] - 1) + 1
-
-    def convolve(self, input: Tensor, dense: Tensor, bias: Tensor | None = None) -> Tensor:
-        top, left, bottom, right = self.padding
-        if (top, left) != (bottom, right):
-            input = F.pad(input, (0, right - left, 0, bottom - top))
-        return F.conv2d(input, dense, bias, self.stride, (top, left), self.dilation, self.groups)
-
-    def convolve_backward(self, gradient: Tensor, dense: Tensor, shape: Sequence[int]) -> Tensor:
-        """The gradient of an input of this shape."""
-        images, channels, height, width = shape
-        top, left, bottom, right = self.padding
-        evened = (images, channels, height + bottom - top, width + right - left)
-        return conv2d_input(
-            evened, dense, gradient, self.stride, (top, left), self.dilation, self.groups
-        )[:, :, :height, :width]
 
 
 def bits_shape(outputs: int, columns: int) -> tuple[int, int, int]:

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from ._binary_reference import (
     BinaryWeight,
-    Window,
     bits_shape,
     conv2d_op,
     conv2d_reference,
@@ -27,6 +26,7 @@ from ._binary_reference import (
     unpack_reference,
 )
 from ._registry import NATIVE_DTYPES, check_floating, check_same_device
+from ._window import Window, is_channels_last, make_window
 
 
 def _is_native(*tensors: Tensor | None) -> bool:
@@ -34,12 +34,6 @@ def _is_native(*tensors: Tensor | None) -> bool:
         if tensor is not None and tensor.dtype not in NATIVE_DTYPES:
             return False
     return True
-
-
-def _is_channels_last(images: Tensor) -> bool:
-    return images.stride(1) < images.stride(3) or (
-        images.stride(1) == 1 and not images.is_contiguous()
-    )
 
 
 def _unpack(weight: BinaryWeight, dtype: torch.dtype) -> Tensor:
@@ -65,7 +59,7 @@ def _product(
         op = linear_op if native else linear_reference
         return op(input.contiguous(), bits, scale, bias, binary_input, dtype)
     op = conv2d_op if native else conv2d_reference
-    if not _is_channels_last(input):
+    if not is_channels_last(input):
         return op(input.contiguous(), bits, scale, bias, *window, False, dtype)
     pixels = input.permute(0, 2, 3, 1).contiguous()
     return op(pixels, bits, scale, bias, *window, True, dtype).permute(0, 3, 1, 2)
@@ -118,7 +112,9 @@ class _Product(torch.autograd.Function):
             if window is None:
                 to_input = gradient @ dense
             else:
-                to_input = window.convolve_backward(gradient, dense, input.shape)
+                to_input = window.gradients(
+                    gradient, input.to(gradient.dtype), dense, (True, False, False)
+                )[0]
             to_input = _pass_through(to_input, input) if binary_input else to_input
         if wants_scale:
             # Computed again, since a scale of zero leaves no trace of the sums in the output.
@@ -194,37 +190,6 @@ def _output_dtype(input: Tensor) -> torch.dtype:
     return input.dtype
 
 
-def _pair(value: int | Sequence[int], name: str, least: int) -> list[int]:
-    pair = [value, value] if isinstance(value, int) else list(value)
-    pair = pair * 2 if len(pair) == 1 else pair
-    if len(pair) != 2 or pair[0] < least or pair[1] < least:
-        raise ValueError(f"{name} must be one or two integers of at least {least}, not {value}")
-    return pair
-
-
-def _make_window(
-    kernel: Sequence[int],
-    stride: int | Sequence[int],
-    padding: int | Sequence[int] | str,
-    dilation: int | Sequence[int],
-    groups: int,
-) -> Window:
-    strides, dilations = _pair(stride, "stride", 1), _pair(dilation, "dilation", 1)
-    if not isinstance(padding, str):
-        sides = _pair(padding, "padding", 0) * 2
-    elif padding == "valid":
-        sides = [0] * 4
-    elif padding == "same" and strides == [1, 1]:
-        totals = [dilations[axis] * (kernel[axis] - 1) for axis in (0, 1)]
-        sides = [total // 2 for total in totals] + [total - total // 2 for total in totals]
-    else:
-        raise ValueError(
-            f"padding must be sizes, 'valid' or, with a stride of 1, 'same'; "
-            f"not {padding!r} with a stride of {stride}"
-        )
-    return Window(list(kernel), strides, sides, dilations, groups)
-
-
 def binary_sign(values: Tensor) -> Tensor:
     """-1 below zero, +1 from -0.0 up, NaN for NaN. Gradients pass where |values| <= 1."""
     check_floating(values=values)
@@ -294,19 +259,9 @@ def binary_conv2d(
     format; types and gradients are as in `binary_linear`.
     """
     _check(input, weight, bias, (4,))
-    outputs, channels, *kernel = weight.shape
-    window = _make_window(kernel, stride, padding, dilation, groups)
     shape = input.shape
-    if len(shape) not in (3, 4) or groups < 1 or outputs % groups or shape[-3] != channels * groups:
-        raise ValueError(
-            f"input of shape {tuple(shape)} does not fit a weight of shape {tuple(weight.shape)} "
-            f"in {groups} groups"
-        )
-    if min(*window.output_size(shape[-2:]), *shape[-2:]) < 1:
-        raise ValueError(
-            f"input of shape {tuple(shape)} with padding {padding} is too small for a kernel of "
-            f"size {tuple(kernel)} with dilation {dilation}"
-        )
+    window = make_window(weight.shape[2:], stride, padding, dilation, groups)
+    window.check(shape, weight.shape)
     images = input if len(shape) == 4 else input[None]
     dtype = _output_dtype(input)
     if binary_input:
@@ -314,7 +269,7 @@ def binary_conv2d(
     else:
         # A convolution uses each weight many times over, so unpacking is a small part of it.
         dense = _dense(weight, dtype)
-        if not _is_channels_last(images):
+        if not is_channels_last(images):
             dense = dense.clone(memory_format=torch.contiguous_format)
         output = window.convolve(images, dense, None if bias is None else bias.to(dtype))
     return output if len(shape) == 4 else output[0]
@@ -341,7 +296,7 @@ def self_check(device: torch.device) -> None:
                 rtol=0,
             )
     images, weight = random(2, 40, 6, 5), pack_signs(random(70, 40, 3, 3))
-    window = _make_window((3, 3), 1, 1, 1, 1)
+    window = make_window((3, 3), 1, 1, 1, 1)
     torch.testing.assert_close(
         binary_conv2d(images, weight, bias, padding=1, binary_input=True),
         product_reference(images, weight, bias, window, True, torch.float32).movedim(-1, 1),

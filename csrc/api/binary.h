@@ -5,14 +5,12 @@
 // one tensor-core operand. A convolution's columns run over (kernel y, kernel x, channel).
 #pragma once
 
-#include "api/context.h"
+#include "api/convolution.h"
 
 namespace compresslib::binary {
 
 constexpr int kPanel = 16;
 constexpr int kWordBits = 32;
-// Kernels index within a row, an axis or a plane in 32 bits, and round such sizes up.
-constexpr int kMostSize = 1 << 30;
 
 constexpr int64_t word_index(int64_t row, int64_t word, int64_t words) {
   return ((row & -kPanel) * words) + word * kPanel + (row & (kPanel - 1));
@@ -40,20 +38,6 @@ struct Weight {
 
   constexpr int words() const { return (columns + kWordBits - 1) / kWordBits; }
   constexpr int panels() const { return (outputs + kPanel - 1) / kPanel; }
-};
-
-// One spatial axis of a convolution. Zeros pad it: `before` in front, and behind as far as needed.
-struct Axis {
-  int size = 1, kernel = 1, stride = 1, before = 0, dilation = 1, outputs = 1;
-};
-
-// With its defaults, a linear layer over `images` rows. Areas and channel counts fit an int.
-struct Convolution {
-  int64_t images;
-  int channels;  // of one group
-  int groups = 1;
-  Axis y = {}, x = {};
-  bool channels_last = true;  // of the input and of the output
 };
 
 // Writes whole panels, with zeros past the last row and column.

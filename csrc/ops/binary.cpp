@@ -1,19 +1,12 @@
 #include "api/binary.h"
 
+#include <algorithm>
 #include <array>
 
-#include "ops/backend.h"
+#include "ops/convolution.h"
 
 namespace compresslib::binary {
 namespace {
-
-using Integers = std::vector<int64_t>;
-
-int checked_size(int64_t value, const char* name, int least = 1) {
-  STD_TORCH_CHECK(least <= value && value <= kMostSize, name, " must be from ", least, " to ",
-                  kMostSize, ", not ", value);
-  return value;
-}
 
 Input read_input(const Call& call, const Tensor& tensor, const char* name, Shape shape) {
   return {call.data(tensor, name, tensor.scalar_type(), shape), floating_dtype(tensor, name)};
@@ -103,36 +96,19 @@ Tensor conv2d_op(Tensor input, Tensor bits, Tensor scale, std::optional<Tensor> 
                  int64_t groups, bool channels_last, ScalarType dtype) {
   Call call(input);
   STD_TORCH_CHECK(input.dim() == 4, "input must have 4 dimensions, not ", input.dim());
-  const auto read_axis = [&](int index) {
-    Axis axis{checked_size(input.size((channels_last ? 1 : 2) + index), "the image size"),
-              checked_size(kernel.at(index), "the kernel size"),
-              checked_size(stride.at(index), "stride"),
-              checked_size(padding.at(index), "padding", 0),
-              checked_size(dilation.at(index), "dilation")};
-    const int padded = checked_size(
-        int64_t{axis.size} + axis.before + checked_size(padding.at(index + 2), "padding", 0),
-        "the padded size");
-    const int64_t reach = int64_t{axis.dilation} * (axis.kernel - 1) + 1;
-    STD_TORCH_CHECK(reach <= padded, "the kernel is larger than the padded image");
-    axis.outputs = (padded - reach) / axis.stride + 1;
-    return axis;
-  };
-  const Axis y = read_axis(0), x = read_axis(1);
-  const int64_t images = input.size(0);
-  const int channels = checked_size(input.size(channels_last ? 3 : 1), "the number of channels");
-  const int taps = checked_size(int64_t{y.kernel} * x.kernel, "the kernel's area");
-  checked_size(int64_t{y.size} * x.size, "the image's area");
-  checked_size(int64_t{y.outputs} * x.outputs, "the output's area");
-  checked_size(groups, "groups");
-  STD_TORCH_CHECK(channels % groups == 0 && scale.numel() % groups == 0,
-                  "groups must divide the input and output channels");
+  Integers shape = input.sizes().vec();
+  if (channels_last) std::rotate(shape.begin() + 1, shape.begin() + 3, shape.end());
+  const Convolution convolution = checked_convolution(shape, scale.numel(), kernel, stride, padding,
+                                                      dilation, groups, channels_last);
+  const int64_t images = convolution.images;
+  const Axis &y = convolution.y, &x = convolution.x;
   const Input source = read_input(call, input, "input", input.sizes());
   bits = aligned(bits);
-  const Weight weight = read_weight(call, bits, channels / groups * taps, scale, bias);
+  const Weight weight =
+      read_weight(call, bits, int64_t{convolution.channels} * convolution.taps(), scale, bias);
   Tensor output = channels_last ? call.empty({images, y.outputs, x.outputs, weight.outputs}, dtype)
                                 : call.empty({images, weight.outputs, y.outputs, x.outputs}, dtype);
-  xnor(call, source, {images, int(channels / groups), int(groups), y, x, channels_last}, weight,
-       write_to(output));
+  xnor(call, source, convolution, weight, write_to(output));
   return output;
 }
 
