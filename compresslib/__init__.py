@@ -1,6 +1,7 @@
 """Makes trained PyTorch networks 10 to 40 times smaller."""
 
 from . import nn, ops
+from .nn.binary import unfreeze
 from .nn.notes import freeze
 from .nn.swap import decompress
 from .pipeline.compare import Comparison, compare
@@ -24,4 +25,5 @@ __all__ = [
     "plan",
     "report",
     "save",
+    "unfreeze",
 ]

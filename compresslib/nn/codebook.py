@@ -1,6 +1,5 @@
 """Drop-in layers whose weight is `scales[:, None] * codebook[codes]`."""
 
-import math
 from typing import Any
 
 import torch
@@ -9,18 +8,16 @@ from torch.nn import functional as F
 
 from .. import ops
 from ..quantize.methods import CODEBOOK_DTYPE, PQ, SCALE_DTYPE
+from .layer import Coding, CompressedLayer, Conv2dShell, LinearShell
 from .notes import annotate, freeze
 
 
-class CodebookLayer(nn.Module):
-    """The tensors and the decoding. A subclass names the torch layer that it stands in for."""
+class CodebookLayer(CompressedLayer):
+    """The tensors and the decoding."""
 
-    dense_type: type[nn.Module]
-    # That layer's constructor arguments, which are its attributes too, apart from `bias`.
-    option_names: tuple[str, ...]
+    representation = "codebook"
 
     codes: Tensor
-    bias: nn.Parameter | None
 
     def __init__(
         self,
@@ -31,17 +28,8 @@ class CodebookLayer(nn.Module):
         dtype: torch.dtype | None = None,
         **kwargs: Any,
     ) -> None:
-        super().__init__()
-        # Torch's own layer checks and normalises the arguments; on "meta" it takes no memory.
-        dense: Any = self.dense_type(*args, device="meta", **kwargs)
-        for name in self.option_names:
-            setattr(self, name, getattr(dense, name))
-        self.weight_shape: tuple[int, ...] = tuple(dense.weight.shape)
-        self.rows, self.columns = self.weight_shape[0], math.prod(self.weight_shape[1:])
-        self.bias = None
+        super().__init__(*args, device=device, dtype=dtype, **kwargs)
         self._allocate(PQ(block, centroids), device, dtype)
-        if dense.bias is not None:
-            self.bias = nn.Parameter(torch.empty(self.rows, device=device, dtype=dtype))
         annotate(self).precision.update(codebook=CODEBOOK_DTYPE, scales=SCALE_DTYPE)
         if not self.codebook.is_meta:
             self.reset_parameters()
@@ -53,12 +41,7 @@ class CodebookLayer(nn.Module):
         shape = method.centroids, method.block
         self.codebook = nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
         self.scales = nn.Parameter(torch.empty(self.rows, device=device, dtype=dtype))
-
-    @classmethod
-    def options_of(cls, layer: nn.Module) -> dict[str, Any]:
-        """The constructor arguments of a layer of this kind, dense or not."""
-        options = {name: getattr(layer, name) for name in cls.option_names}
-        return options | {"bias": layer.bias is not None}
+        self._put_bias_last()
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
@@ -77,18 +60,18 @@ class CodebookLayer(nn.Module):
         return PQ(self.codebook.shape[1], self.codebook.shape[0])
 
     @property
+    def settings(self) -> dict[str, Any]:
+        return {"block": self.method.block, "centroids": self.method.centroids}
+
+    @property
     def weight(self) -> Tensor:
         """The decoded weight, differentiable in the codebook and scales. It is not kept."""
         matrix = ops.codebook_decode(self.codes, self.codebook, self.scales, self.columns)
         return matrix.reshape(self.weight_shape)
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        if name == "weight":
-            raise AttributeError(
-                f"the weight of a {type(self).__name__} is decoded from its codes and cannot be "
-                "assigned; decompress the model first"
-            )
-        super().__setattr__(name, value)
+    @property
+    def coding(self) -> Coding:
+        return Coding("codes", (self.rows, self.method.blocks(self.columns)), self.method.centroids)
 
     def indices(self) -> Tensor:
         """Each block's row of the codebook, as (rows, blocks)."""
@@ -100,27 +83,9 @@ class CodebookLayer(nn.Module):
     def set_indices(self, indices: Tensor) -> None:
         self.codes.copy_(ops.pack_codes(indices, self.method.centroids))
 
-    def to_dense(self) -> nn.Module:
-        """An ordinary torch layer with the same outputs."""
-        dense: Any = self.dense_type(**self.options_of(self), device="meta")
-        dense.weight = nn.Parameter(self.weight.detach().contiguous(), self.codebook.requires_grad)
-        if self.bias is not None:
-            dense.bias = nn.Parameter(self.bias.detach().clone(), self.bias.requires_grad)
-        return dense.train(self.training)
 
-    def extra_repr(self) -> str:
-        dense = self.dense_type(**self.options_of(self), device="meta")
-        return f"{dense.extra_repr()}, block={self.method.block}, centroids={self.method.centroids}"
-
-
-class CodebookLinear(CodebookLayer):
+class CodebookLinear(CodebookLayer, LinearShell):
     """Takes the arguments of `torch.nn.Linear`, and `block` and `centroids` by keyword."""
-
-    dense_type = nn.Linear
-    option_names = ("in_features", "out_features")
-
-    in_features: int
-    out_features: int
 
     def forward(self, input: Tensor) -> Tensor:
         # The codes alone cannot tell a narrower input from a last block that is cut short.
@@ -131,43 +96,11 @@ class CodebookLinear(CodebookLayer):
         return ops.codebook_linear(input, self.codes, self.codebook, self.scales, self.bias)
 
 
-def edge_padding(conv: Any) -> list[int]:
-    """A convolution's padding in the form that `F.pad` takes."""
-    edges = []
-    for axis in reversed(range(len(conv.kernel_size))):
-        if isinstance(conv.padding, str):
-            total = conv.dilation[axis] * (conv.kernel_size[axis] - 1) * (conv.padding == "same")
-        else:
-            total = 2 * conv.padding[axis]
-        edges += [total // 2, total - total // 2]
-    return edges
-
-
-class CodebookConv2d(CodebookLayer):
+class CodebookConv2d(CodebookLayer, Conv2dShell):
     """Takes the arguments of `torch.nn.Conv2d`, and `block` and `centroids` by keyword."""
 
-    dense_type = nn.Conv2d
-    option_names = (
-        "in_channels",
-        "out_channels",
-        "kernel_size",
-        "stride",
-        "padding",
-        "dilation",
-        "groups",
-        "padding_mode",
-    )
-
-    stride: tuple[int, int]
-    padding: str | tuple[int, int]
-    dilation: tuple[int, int]
-    groups: int
-    padding_mode: str
-
     def forward(self, input: Tensor) -> Tensor:
-        padding = self.padding
-        if self.padding_mode != "zeros":
-            input, padding = F.pad(input, edge_padding(self), self.padding_mode), (0, 0)
+        input, padding = self._padded(input)
         if input.dim() >= 3 and input.stride(-3) == 1:
             # Channels-last: decoding in that order saves torch a transposing copy.
             rows, channels, height, width = self.weight_shape

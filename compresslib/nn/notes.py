@@ -6,6 +6,8 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 
+from .layer import CompressedLayer
+
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 _ATTRIBUTE = "_compresslib_note"
 
@@ -47,11 +49,13 @@ def _rounded(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 @torch.no_grad()
 def freeze(model: ModuleT) -> ModuleT:
-    """Round compressed layers to their storage precision, in place, and return the model.
+    """End training, in place: pack binary layers and round the rest to storage precision.
 
-    Call it after training and before `save`, which is lossless and would otherwise keep every bit.
+    Returns the model. Call it before `save`, which is lossless and would otherwise keep every bit.
     """
     for module in model.modules():
+        if isinstance(module, CompressedLayer):
+            module.end_training()
         if note := note_of(module):
             for name, dtype in note.precision.items():
                 tensor = getattr(module, name)

@@ -7,17 +7,27 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from ..quantize.methods import PQ
-from .codebook import CodebookConv2d, CodebookLayer, CodebookLinear
+from .binary import BinaryConv2d, BinaryLayer, BinaryLinear
+from .codebook import CodebookConv2d, CodebookLinear
+from .layer import CompressedLayer
 from .notes import ModuleT, set_note
 
-LAYER_TYPES: tuple[type[CodebookLayer], ...] = (CodebookLinear, CodebookConv2d)
+LAYER_TYPES: tuple[type[CompressedLayer], ...] = (
+    CodebookLinear,
+    CodebookConv2d,
+    BinaryLinear,
+    BinaryConv2d,
+)
 _HARMLESS = {"__init__", "__repr__", "reset_parameters", "extra_repr"}
 
 
-def codebook_type(layer: nn.Module) -> type[CodebookLayer] | None:
-    """The codebook layer that can stand in for this one, which may be one already."""
-    return next((kind for kind in LAYER_TYPES if isinstance(layer, (kind, kind.dense_type))), None)
+def compressed_type(
+    layer: nn.Module, representation: str | None = None
+) -> type[CompressedLayer] | None:
+    """A compressed layer that can stand in for this one, which may be compressed already."""
+    original = layer.dense_type if isinstance(layer, CompressedLayer) else type(layer)
+    kinds = (kind for kind in LAYER_TYPES if representation in (None, kind.representation))
+    return next((kind for kind in kinds if issubclass(original, kind.dense_type)), None)
 
 
 def adds_behaviour(layer: nn.Module, parent: type) -> bool:
@@ -31,23 +41,24 @@ def adds_behaviour(layer: nn.Module, parent: type) -> bool:
     )
 
 
-def _attributes_beyond_torch(layer: nn.Module, plain: nn.Module) -> dict[str, Any]:
+def _labels(layer: Any) -> dict[str, Any]:
+    """Plain attributes that a model hung on its layer, and may read in its forward."""
+    compressed = isinstance(layer, CompressedLayer)
+    kind: Any = compressed_type(layer, layer.representation if compressed else None)
+    plain = (kind if compressed else kind.dense_type)(**kind.options_of(layer), device="meta")
     return {name: value for name, value in vars(layer).items() if name not in vars(plain)}
 
 
-def codebook_twin(layer: nn.Module, method: PQ, device: Any, dtype: Any) -> CodebookLayer:
-    """A codebook layer with the options, mode and labels of `layer`, and no values yet."""
-    kind = codebook_type(layer)
+def twin_of(
+    layer: nn.Module, representation: str, settings: Mapping[str, Any], device: Any, dtype: Any
+) -> Any:
+    """A compressed layer with the options, mode and labels of `layer`, and no values yet."""
+    kind = compressed_type(layer, representation)
     assert kind is not None
-    options = kind.options_of(layer)
-    twin = kind(
-        **options, block=method.block, centroids=method.centroids, device="meta", dtype=dtype
-    )
+    twin = kind(**kind.options_of(layer), **settings, device="meta", dtype=dtype)
     twin.to_empty(device=device).train(layer.training)
     twin.requires_grad_(any(parameter.requires_grad for parameter in layer.parameters()))
-    # Plain attributes that a model hung on its layer, and may read in its forward.
-    labels = _attributes_beyond_torch(layer, kind.dense_type(**options, device="meta"))
-    vars(twin).update(labels | vars(twin))
+    vars(twin).update(_labels(layer) | vars(twin))
     return twin
 
 
@@ -88,11 +99,12 @@ def decompress(model: nn.Module) -> nn.Module:
     """A copy of `model` with ordinary torch layers that give the same outputs."""
     replacements = {}
     for layer in model.modules():
-        if isinstance(layer, CodebookLayer):
+        if isinstance(layer, CompressedLayer):
             dense = replacements[layer] = layer.to_dense()
-            plain = type(layer)(**layer.options_of(layer), device="meta")
-            vars(dense).update(_attributes_beyond_torch(layer, plain))
+            vars(dense).update(_labels(layer))
             vars(dense).update({k: copy.copy(v) for k, v in vars(layer).items() if "_hook" in k})
+            if isinstance(layer, BinaryLayer):
+                layer.sign_inputs(dense)
     plain_model = copy_with(model, replacements)
     for module in plain_model.modules():
         set_note(module, None)

@@ -1,6 +1,7 @@
 """The compressed model before it has values. Its file already has the final size."""
 
 from collections.abc import Iterable, Mapping
+from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -8,9 +9,9 @@ from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from ..nn.notes import annotate, freeze
-from ..nn.swap import codebook_twin, copy_with
+from ..nn.swap import copy_with, twin_of
 from ..quantize.allocation import Option
-from ..quantize.methods import PQ
+from ..quantize.methods import PQ, Dense
 from ..storage.container import file_bytes
 from ..storage.manifest import describe
 from .layers import Layer
@@ -57,8 +58,8 @@ def draft(
     for layer, option in choices.items():
         if isinstance(option.method, PQ):
             weight = layer.module.weight
-            twin = twins[layer.module] = codebook_twin(
-                layer.module, option.method, weight.device, weight.dtype
+            twin = twins[layer.module] = twin_of(
+                layer.module, "codebook", asdict(option.method), weight.device, weight.dtype
             )
             for tensor in twin.state_dict().values():
                 tensor.zero_()
@@ -75,7 +76,7 @@ def draft(
         note = annotate(result.get_submodule(layer.name))
         note.reason, note.error = option.reason, short(option.error) if option.error else None
         if (
-            not isinstance(option.method, PQ)
+            isinstance(option.method, Dense)
             and option.method.dtype
             and layer.module not in narrowed
         ):

@@ -9,8 +9,8 @@ import torch
 from torch import Generator, Tensor, nn
 from torch.nn import functional as F
 
-from ..nn.codebook import CodebookLayer, edge_padding
-from ..nn.swap import adds_behaviour, codebook_type
+from ..nn.layer import CompressedLayer, edge_padding
+from ..nn.swap import adds_behaviour, compressed_type
 
 
 @dataclass(eq=False)
@@ -40,7 +40,7 @@ class Layer:
 
 
 def _obstacle(module: Any, owners: Counter[int]) -> str:
-    kind = codebook_type(module)
+    kind = compressed_type(module)
     if kind is None:
         return f"{type(module).__name__} has no compressed form"
     if adds_behaviour(module, kind.dense_type):
@@ -75,10 +75,10 @@ def find_layers(model: nn.Module) -> list[Layer]:
     owners = Counter(id(p) for module in model.modules() for p in module.parameters(recurse=False))
     layers = []
     for module, names in names_by_module(model).items():
-        if isinstance(module, CodebookLayer):
+        if isinstance(module, CompressedLayer):
             raise ValueError(f"{names[0]!r} is compressed already; decompress the model first")
         for key, parameter in module.named_parameters(names[0], recurse=False):
-            if (~parameter.isfinite() if codebook_type(module) else parameter.isnan()).any():
+            if (~parameter.isfinite() if compressed_type(module) else parameter.isnan()).any():
                 raise ValueError(f"{key!r} holds a NaN or an infinity")
         if any(parameter.dim() > 1 for parameter in module.parameters(recurse=False)):
             weight = module._parameters.get("weight")

@@ -5,7 +5,7 @@ import math
 import torch
 from torch import nn
 
-from ..nn.swap import codebook_type
+from ..nn.swap import compressed_type
 from ..quantize.allocation import TRIAL_RATES, Option, choose
 from ..quantize.methods import Dense
 from ..storage.architectures import fingerprint, identify
@@ -33,7 +33,7 @@ class Planner:
 
     def __init__(self, request: Request, layers: list[Layer]) -> None:
         self._model, self.progress = request.model, Progress(request.progress)
-        if not any(codebook_type(layer.module) for layer in layers):
+        if not any(compressed_type(layer.module) for layer in layers):
             raise ValueError("the model has no Linear or Conv2d layer to compress")
         self._budget, memory = request.budget(), parse_size(request.memory, "memory")
         self._apply_rules(request, layers)

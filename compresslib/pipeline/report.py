@@ -9,7 +9,7 @@ from rich.text import Text
 from torch import nn
 
 from ..nn.notes import Note
-from ..quantize.methods import PQ, Dense
+from ..quantize.methods import Dense
 from ..storage.container import file_bytes
 from ..storage.manifest import Entry, LayerSpec, Manifest, describe, dtype_named
 from .sizes import format_size
@@ -71,6 +71,10 @@ class Report(Printable):
 def _remark(spec: LayerSpec | None, note: Note) -> str:
     if spec is None or note.reason:
         return note.reason
+    if spec.settings.get("frozen") is False:
+        return "holds latent weights until it is frozen"
+    if spec.settings.get("centre"):
+        return "centres its inputs, which might otherwise all be +1"
     if note.scarce:
         return "saw fewer rows than it has inputs: relies partly on its weights"
     if note.silent_inputs:
@@ -98,8 +102,8 @@ def report_of(manifest: Manifest) -> Report:
         spec, note = manifest.layers.get(name), manifest.notes.get(name, Note())
         matrices = [entry for entry in entries.values() if len(entry.shape) > 1]
         if spec:
-            method, weights = str(PQ(spec.block, spec.centroids)), spec.weights
-            coded = sum(_float32_bytes(entries[key]) for key in ("codes", "codebook", "scales"))
+            method, weights = str(spec.method), spec.weights
+            coded = sum(_float32_bytes(entry) for key, entry in entries.items() if key != "bias")
             float32_bytes += 4 * weights - coded
         elif matrices:
             narrow = matrices[0].stored != matrices[0].dtype

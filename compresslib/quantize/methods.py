@@ -47,6 +47,26 @@ class PQ:
 
 
 @dataclass(frozen=True)
+class Binary:
+    """One bit a weight and a scale a row.
+
+    With `activations` the layer takes the signs of its input too. A `stochastic` layer draws the
+    signs of its weight at random while it trains.
+    """
+
+    activations: bool = False
+    stochastic: bool = False
+
+    def __post_init__(self) -> None:
+        for name in "activations", "stochastic":
+            if not isinstance(value := getattr(self, name), bool):
+                raise ValueError(f"{name} must be True or False, not {value!r}")
+
+    def __str__(self) -> str:
+        return "binary, XNOR" if self.activations else "binary"
+
+
+@dataclass(frozen=True)
 class Dense:
     """Leaves a layer as it is, or rounds it to a 16-bit `dtype` for storage."""
 

@@ -13,6 +13,8 @@ def packed_bytes(count: int, bits: int) -> int:
 
 def pack(values: Tensor, bits: int) -> Tensor:
     """Values below 2**bits, for up to 16 bits, as bytes."""
+    if bits == 1:
+        return torch.from_numpy(np.packbits(values.flatten().cpu().numpy(), bitorder="little"))
     words = values.flatten().cpu().numpy().astype("<u2")
     if bits == 8:
         return torch.from_numpy(words.astype(np.uint8))
@@ -25,6 +27,8 @@ def pack(values: Tensor, bits: int) -> Tensor:
 
 def unpack(data: Tensor, count: int, bits: int) -> Tensor:
     """The inverse of `pack`, as int32."""
+    if bits == 1:
+        return torch.from_numpy(np.unpackbits(data.numpy(), count=count, bitorder="little")).int()
     if bits == 8:
         return data.int()
     # Eight values fill `bits` bytes, and each lies within three of them.

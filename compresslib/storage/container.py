@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .manifest import Manifest
 
-VERSION = 1
+VERSION = 2
 # A single key, because safetensors writes several in an order that changes from run to run.
 _VERSION_KEY = "compresslib"
 # The header's numbers are padded to this length, so that a file's size is known before it exists.
@@ -39,7 +39,7 @@ def write(path: Path, manifest: Manifest, payload: Tensor) -> None:
     """Replace the file at `path` in one step, so that a failure leaves the previous one whole."""
     head = _as_tensor(manifest.encode())
     tensors = {"checksum": _checksum(head, payload), "manifest": head, "payload": payload}
-    data = memoryview(serialise(tensors, {_VERSION_KEY: str(VERSION)}))
+    data = memoryview(serialise(tensors, {_VERSION_KEY: str(manifest.version)}))
     body = 8 + int.from_bytes(data[:8], "little")
 
     path = path.resolve()  # through a link, not over it
@@ -70,10 +70,10 @@ def read(path: Path) -> tuple[Manifest, list[Tensor]]:
             version = (file.metadata() or {}).get(_VERSION_KEY)
             if version is None:
                 raise ValueError(f"{path} is a safetensors file, but compresslib did not write it")
-            if version != str(VERSION):
+            if version not in map(str, range(1, VERSION + 1)):
                 raise ValueError(
-                    f"{path} has format version {version!r}, and this release reads version "
-                    f"{VERSION}; upgrade compresslib"
+                    f"{path} has format version {version!r}, and this release reads versions up "
+                    f"to {VERSION}; upgrade compresslib"
                 )
             checksum, head, payload = map(file.get_tensor, ("checksum", "manifest", "payload"))
     except SafetensorError as error:
@@ -88,4 +88,8 @@ def read(path: Path) -> tuple[Manifest, list[Tensor]]:
             raise ValueError(f"its shapes need {sum(sizes)} bytes, and it holds {len(payload)}")
     except (ValueError, TypeError, KeyError, AttributeError, zlib.error) as error:
         raise ValueError(f"{path} has a malformed manifest: {error}") from None
+    if version != str(manifest.version):  # the checksum does not cover it
+        raise ValueError(
+            f"{path} is damaged: it claims version {version!r} but holds version {manifest.version}"
+        )
     return manifest, list(payload.split(sizes)) if sizes else []

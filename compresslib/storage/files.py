@@ -9,23 +9,24 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..nn.codebook import CodebookLayer
+from ..nn.layer import CompressedLayer
 from ..nn.notes import set_note
-from ..nn.swap import adds_behaviour, codebook_twin, codebook_type, replace
-from ..quantize.methods import PQ, code_bits
+from ..nn.swap import adds_behaviour, compressed_type, replace, twin_of
+from ..quantize.methods import code_bits
 from . import architectures, bits, container
 from .manifest import Entry, Manifest, describe, dtype_named, plain_options, qualified
 
 
-def _check_codes(indices: Tensor, centroids: int, name: str) -> None:
-    if indices.numel() and (indices.min() < 0 or indices.max() >= centroids):
-        raise ValueError(f"{name!r} holds a code beyond its codebook of {centroids}")
+def _check_codes(indices: Tensor, layer: Any, name: str) -> None:
+    levels = layer.coding.levels
+    if indices.numel() and (indices.min() < 0 or indices.max() >= levels):
+        raise ValueError(f"{name!r} holds a code beyond its codebook of {levels}")
 
 
-def _encode(entry: Entry, source: Tensor | CodebookLayer) -> Tensor:
-    if isinstance(source, CodebookLayer):
+def _encode(entry: Entry, source: Tensor | CompressedLayer) -> Tensor:
+    if isinstance(source, CompressedLayer):
         indices = source.indices()
-        _check_codes(indices, source.method.centroids, entry.names[0])
+        _check_codes(indices, source, entry.names[0])
         return bits.pack(indices, int(entry.stored))
     values = torch.empty(source.numel(), dtype=dtype_named(str(entry.stored)))
     values.view(source.shape).copy_(source.detach())
@@ -54,24 +55,24 @@ def _device_of(tensor: Tensor) -> torch.device:
     return torch.device("cpu") if tensor.is_meta else tensor.device
 
 
-def _twins(manifest: Manifest, model: nn.Module) -> dict[nn.Module, CodebookLayer]:
-    """An empty codebook layer for each that the file holds, by the layer that it will replace."""
+def _twins(manifest: Manifest, model: nn.Module) -> dict[nn.Module, CompressedLayer]:
+    """An empty compressed layer for each that the file holds, by the layer that it will replace."""
     modules, twins = dict(model.named_modules()), {}
     for name, spec in manifest.layers.items():
         layer = modules.get(name)
-        kind = None if layer is None else codebook_type(layer)
+        kind = None if layer is None else compressed_type(layer, spec.representation)
         if layer is None or kind is None or kind.dense_type.__name__ != spec.kind:
             found = "nothing" if layer is None else f"a {type(layer).__name__}"
             raise ValueError(f"the file has a {spec.kind} at {name!r}, and the model has {found}")
-        if not isinstance(layer, kind) and adds_behaviour(layer, kind.dense_type):
+        if not isinstance(layer, CompressedLayer) and adds_behaviour(layer, kind.dense_type):
             raise ValueError(f"{name!r} is a {type(layer).__name__}, whose behaviour would be lost")
         if (options := plain_options(kind.options_of(layer))) != spec.options:
             raise ValueError(f"{name!r} has {spec.options} in the file, and {options} in the model")
-        twins[layer] = codebook_twin(layer, PQ(spec.block, spec.centroids), "meta", None)
+        twins[layer] = twin_of(layer, spec.representation, spec.settings, "meta", None)
     return twins
 
 
-def _slots(model: nn.Module, twins: dict[nn.Module, CodebookLayer]) -> dict[str, Any]:
+def _slots(model: nn.Module, twins: dict[nn.Module, CompressedLayer]) -> dict[str, Any]:
     """What the model's state will hold after the swap: tensors, and for codes their layer."""
     slots: dict[str, Any] = dict(model.state_dict(keep_vars=True))
     for name, module in model.named_modules(remove_duplicate=False):
@@ -79,7 +80,8 @@ def _slots(model: nn.Module, twins: dict[nn.Module, CodebookLayer]) -> dict[str,
             for key in module.state_dict():
                 del slots[qualified(name, key)]
             slots |= twin.state_dict(prefix=qualified(name, ""), keep_vars=True)
-            slots[qualified(name, "codes")] = twin
+            if twin.coding:
+                slots[qualified(name, twin.coding.name)] = twin
     return slots
 
 
@@ -95,12 +97,12 @@ def _check_fit(manifest: Manifest, model: nn.Module, slots: dict[str, Any]) -> N
         entry = entries[name]
         if entries[other := first_names.setdefault(id(slot), name)] is not entry:
             raise ValueError(f"{other!r} and {name!r} are tied in the model, but not in the file")
-        coded = isinstance(slot, CodebookLayer)
-        shape = [slot.rows, slot.method.blocks(slot.columns)] if coded else list(slot.shape)
+        coded = isinstance(slot, CompressedLayer)
+        shape = list(slot.coding.shape if coded else slot.shape)
         if entry.shape != shape:
             raise ValueError(f"{name!r} is {entry.shape} in the file, and {shape} in the model")
         if coded:
-            fitting = entry.stored == code_bits(slot.method.centroids)
+            fitting = entry.stored == code_bits(slot.coding.levels)
         else:
             floating = dtype_named(entry.dtype).is_floating_point
             fitting = isinstance(entry.stored, str) and floating == slot.is_floating_point()
@@ -138,11 +140,11 @@ def load(path: str | os.PathLike[str], model: nn.Module | None = None) -> nn.Mod
     state: Any = OrderedDict()
     for entry, data in zip(manifest.tensors, parts, strict=True):
         tensor, slot = _decode(entry, data), slots[entry.names[0]]
-        if isinstance(slot, CodebookLayer):
-            _check_codes(tensor, slot.method.centroids, entry.names[0])
+        if isinstance(slot, CompressedLayer) and slot.coding:
+            _check_codes(tensor, slot, entry.names[0])
             slot.set_indices(tensor)
-            tensor = slot.codes
-        else:
+            tensor = getattr(slot, slot.coding.name)
+        elif isinstance(slot, Tensor):
             tensor = tensor.to(_device_of(slot))
             if isinstance(slot, nn.Parameter):  # one object for all of its names keeps it tied
                 tensor = nn.Parameter(tensor, slot.requires_grad)

@@ -1,4 +1,4 @@
-"""The description of a model that heads its file: every tensor, codebook layer and note."""
+"""The description of a model that heads its file: every tensor, compressed layer and note."""
 
 import json
 import math
@@ -9,12 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..nn.codebook import CodebookLayer
+from ..nn.layer import CompressedLayer
 from ..nn.notes import Note, note_of
-from ..quantize.methods import code_bits
+from ..quantize.methods import PQ, Binary, code_bits
 from .bits import packed_bytes
 
 _MOST_BYTES = 64 << 20  # of JSON
+_SETTINGS = {
+    "codebook": {"block", "centroids"},
+    "binary": {"activations", "stochastic", "centre", "frozen"},
+}
 
 
 def qualified(module: str, name: str) -> str:
@@ -34,7 +38,7 @@ def dtype_named(name: str) -> torch.dtype:
 
 @dataclass
 class Entry:
-    """One tensor of the payload. For a layer's codes, `shape` is (rows, blocks)."""
+    """One tensor of the payload. For a layer's codes or bits, `shape` is that of its indices."""
 
     names: list[str]  # several where it is shared
     shape: list[int]
@@ -57,13 +61,38 @@ class Entry:
 
 @dataclass
 class LayerSpec:
-    """The constructor call of a codebook layer."""
+    """The constructor call of a compressed layer."""
 
     kind: str
-    options: dict[str, Any]
-    block: int
-    centroids: int
+    options: dict[str, Any]  # torch's own
+    representation: str
+    settings: dict[str, Any]
     weights: int  # how many it stands for
+
+    @property
+    def method(self) -> PQ | Binary:
+        if self.representation == "codebook":
+            return PQ(**self.settings)
+        return Binary(self.settings["activations"], self.settings["stochastic"])
+
+    def encode(self) -> dict[str, Any]:
+        fields = {"kind": self.kind, "options": self.options, **self.settings}
+        if self.representation != "codebook":  # which is all that version 1 knows
+            fields["representation"] = self.representation
+        return fields | {"weights": self.weights}
+
+    @classmethod
+    def decode(
+        cls,
+        kind: str,
+        options: dict[str, Any],
+        weights: int,
+        representation: str = "codebook",
+        **settings: Any,
+    ) -> "LayerSpec":
+        if settings.keys() != _SETTINGS.get(representation):
+            raise ValueError(f"no {representation!r} layer has the settings {settings}")
+        return cls(kind, options, representation, settings, weights)
 
 
 @dataclass
@@ -79,8 +108,14 @@ class Manifest:
         """What the root's note says about the model as a whole."""
         return self.notes.get("", Note()).model
 
+    @property
+    def version(self) -> int:
+        """The earliest version of the format that can hold it, so that most releases open it."""
+        return 2 if any(spec.representation == "binary" for spec in self.layers.values()) else 1
+
     def encode(self) -> bytes:
         content = asdict(self)
+        content["layers"] = {name: spec.encode() for name, spec in self.layers.items()}
         for note in content["notes"].values():
             note["precision"] = {name: _dtype_name(d) for name, d in note["precision"].items()}
         return zlib.compress(json.dumps(content, separators=(",", ":")).encode(), 9)
@@ -92,7 +127,7 @@ class Manifest:
             note["precision"] = {name: dtype_named(d) for name, d in note["precision"].items()}
         return cls(
             [Entry(**entry) for entry in content["tensors"]],
-            {name: LayerSpec(**spec) for name, spec in content["layers"].items()},
+            {name: LayerSpec.decode(**spec) for name, spec in content["layers"].items()},
             {name: Note(**note) for name, note in content["notes"].items()},
             dict(content["training"]),
         )
@@ -104,10 +139,10 @@ def plain_options(options: dict[str, Any]) -> dict[str, Any]:
     return plain
 
 
-def describe(model: nn.Module) -> tuple[Manifest, list[Tensor | CodebookLayer]]:
+def describe(model: nn.Module) -> tuple[Manifest, list[Tensor | CompressedLayer]]:
     """The model's manifest, and for each entry its tensor, or the layer whose codes it is."""
     manifest = Manifest()
-    owners: dict[int, CodebookLayer] = {}
+    owners: dict[int, CompressedLayer] = {}
     precision: dict[int, torch.dtype] = {}
     for name, module in model.named_modules():
         if not name or module.training != model.get_submodule(name.rpartition(".")[0]).training:
@@ -115,16 +150,19 @@ def describe(model: nn.Module) -> tuple[Manifest, list[Tensor | CodebookLayer]]:
         if note := note_of(module):
             manifest.notes[name] = note
             precision |= {id(getattr(module, key)): d for key, d in note.precision.items()}
-        if isinstance(module, CodebookLayer):
-            options, method = plain_options(module.options_of(module)), module.method
-            kind = module.dense_type.__name__
+        if isinstance(module, CompressedLayer):
             manifest.layers[name] = LayerSpec(
-                kind, options, method.block, method.centroids, module.rows * module.columns
+                module.dense_type.__name__,
+                plain_options(module.options_of(module)),
+                module.representation,
+                module.settings,
+                module.rows * module.columns,
             )
-            owners[id(module.codes)] = module
+            if module.coding:
+                owners[id(getattr(module, module.coding.name))] = module
 
     entries: dict[int, Entry] = {}
-    sources: list[Tensor | CodebookLayer] = []
+    sources: list[Tensor | CompressedLayer] = []
     for name, tensor in model.state_dict(keep_vars=True).items():
         if not isinstance(tensor, Tensor) or tensor.layout != torch.strided or tensor.is_quantized:
             raise TypeError(f"cannot store {name!r}: a file holds ordinary dense tensors alone")
@@ -133,9 +171,8 @@ def describe(model: nn.Module) -> tuple[Manifest, list[Tensor | CodebookLayer]]:
             continue
         dtype = _dtype_name(tensor.dtype)
         entry = Entry([name], list(tensor.shape), dtype, dtype)
-        if layer := owners.get(id(tensor)):
-            entry.shape = [layer.rows, layer.method.blocks(layer.columns)]
-            entry.stored = code_bits(layer.method.centroids)
+        if (layer := owners.get(id(tensor))) and layer.coding:
+            entry.shape, entry.stored = list(layer.coding.shape), code_bits(layer.coding.levels)
             entry.resident_bytes = tensor.nbytes
         else:
             narrow = precision.get(id(tensor))

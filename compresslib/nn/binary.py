@@ -1,0 +1,314 @@
+"""Drop-in layers whose weight is `scales[:, None] * signs`, trained as in BinaryConnect."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.nn.grad import conv2d_input, conv2d_weight
+
+from .. import ops
+from ..ops._binary_reference import bits_shape
+from .clipping import clip_after_steps
+from .latent import PackedProduct, draw_signs, straight_through
+from .layer import Coding, CompressedLayer, Conv2dShell, LinearShell, edge_padding
+from .notes import ModuleT
+
+
+class BinaryLayer(CompressedLayer):
+    """The tensors, in one of two forms.
+
+    In training they are `latent`, within [-1, 1], and a constant for each row in `gains`. A row's
+    scale is its gain times its mean latent magnitude. Once frozen they are `bits` and `scales`.
+    """
+
+    representation = "binary"
+    sample_dims: tuple[int, ...]  # of the input
+
+    latent: nn.Parameter
+    gains: Tensor
+    bits: Tensor
+    scales: nn.Parameter
+
+    def __init__(
+        self,
+        *args: Any,
+        activations: bool = False,
+        stochastic: bool = False,
+        centre: bool = False,
+        frozen: bool = False,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+        **kwargs: Any,
+    ) -> None:
+        super().__init__(*args, device=device, dtype=dtype, **kwargs)
+        if not self.rows * self.columns:
+            raise ValueError(f"a binary layer cannot have a weight of shape {self.weight_shape}")
+        if centre and not activations:
+            raise ValueError("centre=True is for binary inputs, so it needs activations=True")
+        self.activations, self.stochastic = bool(activations), bool(stochastic)
+        self.centre = bool(centre)
+        self._allocate(bool(frozen), torch.empty(0, device=device, dtype=dtype))
+        if not self._trained.is_meta:
+            self.reset_parameters()
+        clip_after_steps(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        clip_after_steps(self)
+
+    def _allocate(self, frozen: bool, like: Tensor, trains: bool = True) -> None:
+        """Replace the tensors by empty ones of either form."""
+        for name in "latent", "gains", "bits", "scales":
+            if hasattr(self, name):
+                delattr(self, name)
+        self.frozen, self._may_need_clipping = frozen, True
+        if frozen:
+            shape = bits_shape(self.rows, self.columns)
+            self.register_buffer("bits", like.new_empty(shape, dtype=torch.int32))
+            self.scales = nn.Parameter(like.new_empty(self.rows), trains)
+        else:
+            self.latent = nn.Parameter(like.new_empty(self.weight_shape), trains)
+            self.register_buffer("gains", like.new_empty(self.rows))
+        self._put_bias_last()
+
+    @property
+    def _trained(self) -> nn.Parameter:
+        return self.scales if self.frozen else self.latent
+
+    def _take_form(self, frozen: bool) -> None:
+        self._allocate(frozen, self._trained, self._trained.requires_grad)
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        names = "activations", "stochastic", "centre", "frozen"
+        return {name: getattr(self, name) for name in names}
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        """The signs and scales of the weight that torch gives a dense layer."""
+        bound = self.columns**-0.5
+        self.set_weight(self._trained.new_empty(self.weight_shape).uniform_(-bound, bound))
+        if self.bias is not None:
+            self.bias.uniform_(-bound, bound)
+
+    @torch.no_grad()
+    def set_weight(self, weight: Tensor) -> None:
+        """Take the signs of a dense weight, and the mean magnitude of each row as its scale."""
+        if weight.shape != self.weight_shape:
+            raise ValueError(f"expected a weight of {self.weight_shape}, not {tuple(weight.shape)}")
+        if self.frozen:
+            self._set_packed(ops.pack_signs(weight))
+            return
+        # Drawn signs follow the latent weights only if those span their range. Otherwise they keep
+        # their size, so that the learning rates of the dense model still suit them.
+        largest = weight.abs().flatten(1).amax(1)
+        self.gains.copy_(torch.where(largest > (0 if self.stochastic else 1), largest, 1))
+        self.latent.copy_((weight.flatten(1) / self.gains[:, None]).view(self.weight_shape))
+
+    def _set_packed(self, weight: ops.BinaryWeight) -> None:
+        self.bits.copy_(weight.bits)
+        self.scales.copy_(weight.scale)
+
+    def packed(self, drawn: bool = False) -> ops.BinaryWeight:
+        """The weight as the ops take it. `drawn` signs are +1 with chance (latent + 1) / 2."""
+        if self.frozen:
+            return ops.BinaryWeight(self.bits, self.scales, self.weight_shape)
+        bits, magnitudes, shape = ops.pack_signs(self.latent)
+        if drawn:
+            bits = draw_signs(self.latent)
+        return ops.BinaryWeight(bits, magnitudes * self.gains, shape)
+
+    @property
+    def weight(self) -> Tensor:
+        """The scaled signs, whose gradient goes to the latent weights or else to the scales."""
+        weight = ops.unpack_signs(self.packed(self.stochastic and self.training))
+        if not self.frozen:
+            weight = straight_through(weight, self.latent)
+        return weight.as_subclass(_Unfusable) if self.activations else weight
+
+    def clip(self) -> None:
+        # Through `data`, since a graph that has saved the latent weights may still be waiting.
+        self.latent.data.clamp_(-1, 1)
+        self._may_need_clipping = False
+
+    @torch.no_grad()
+    def end_training(self) -> None:
+        if not self.frozen:
+            weight = self.packed()
+            self._take_form(frozen=True)
+            self._set_packed(weight)
+
+    def resume_training(self) -> None:
+        if self.frozen:
+            weight = ops.unpack_signs(self.packed()).detach()
+            self._take_form(frozen=False)
+            self.set_weight(weight)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        """The layer takes the form of the one that the state came from."""
+        names = ("latent", "gains") if self.frozen else ("bits", "scales")
+        shape = self.weight_shape if self.frozen else bits_shape(self.rows, self.columns)
+        if all(prefix + name in state for name in names):
+            found = [state[prefix + name].shape for name in names]
+            if found != [shape, (self.rows,)]:
+                args[-1].append(f"size mismatch for {prefix}{names[0]}: {tuple(found[0])}")
+                return
+            self._take_form(not self.frozen)
+        super()._load_from_state_dict(state, prefix, *args)
+
+    @property
+    def coding(self) -> Coding | None:
+        return Coding("bits", (self.rows, self.columns), 2) if self.frozen else None
+
+    def indices(self) -> Tensor:
+        """1 where `weight.flatten(1)` has the sign -1, and 0 elsewhere."""
+        bits, scales, shape = self.packed()
+        signs = ops.BinaryWeight(bits, scales.new_ones(self.rows, dtype=torch.bfloat16), shape)
+        return (ops.unpack_signs(signs) < 0).flatten(1).view(torch.uint8)
+
+    def set_indices(self, indices: Tensor) -> None:
+        negated = indices.to(self.bits.device, torch.bfloat16).neg()
+        self.bits.copy_(ops.pack_signs(negated.view(self.weight_shape)).bits)
+
+    def to_dense(self) -> nn.Module:
+        """An ordinary torch layer with the weight of eval mode. See `sign_inputs` too."""
+        training, self.training = self.training, False
+        try:
+            return super().to_dense().train(training)
+        finally:
+            self.training = training
+
+    def sign_inputs(self, dense: nn.Module) -> None:
+        """Make a dense layer see the inputs that this one multiplies."""
+        if self.activations:
+            hook = _SignInput(self.sample_dims if self.centre else ())
+            dense.register_forward_pre_hook(hook, with_kwargs=True)
+
+    def forward(self, input: Tensor) -> Tensor:
+        if self.centre:
+            input = _centred(input, self.sample_dims)
+        input = self.pad(input)
+        if self.frozen:
+            weight = ops.BinaryWeight(self.bits, self.scales, self.weight_shape)
+            return self.multiply(input, weight, self.bias)
+        latent = self.latent
+        learns = latent.requires_grad and torch.is_grad_enabled()
+        if learns and not torch.compiler.is_compiling():
+            if self._may_need_clipping:  # no optimizer has stepped since: updates may be by hand
+                self.clip()
+            self._may_need_clipping = True
+        weight = self.packed(self.stochastic and self.training)
+        if not learns:
+            return self.multiply(input, weight, self.bias)
+        return PackedProduct.apply(input, latent, self.bias, weight.bits, weight.scale, self)
+
+    def pad(self, input: Tensor) -> Tensor:
+        return input
+
+    def multiply(self, input: Tensor, weight: ops.BinaryWeight, bias: Tensor | None) -> Tensor:
+        raise NotImplementedError
+
+    def input_gradient(self, gradient: Tensor, weight: Tensor, input: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def weight_gradient(self, gradient: Tensor, input: Tensor) -> Tensor:
+        raise NotImplementedError
+
+
+class BinaryLinear(BinaryLayer, LinearShell):
+    """Takes the arguments of `torch.nn.Linear`, and these by keyword.
+
+    Args:
+        activations: Take the signs of the input too.
+        stochastic: In train mode, draw the weight's signs at random.
+        centre: Subtract each sample's mean before taking the input's signs, as after a ReLU.
+        frozen: Start with packed bits and no latent weights.
+    """
+
+    sample_dims = (-1,)
+
+    def multiply(self, input: Tensor, weight: ops.BinaryWeight, bias: Tensor | None) -> Tensor:
+        return ops.binary_linear(input, weight, bias, binary_input=self.activations)
+
+    def input_gradient(self, gradient: Tensor, weight: Tensor, input: Tensor) -> Tensor:
+        return gradient @ weight
+
+    def weight_gradient(self, gradient: Tensor, input: Tensor) -> Tensor:
+        return gradient.reshape(-1, self.rows).T @ input.reshape(-1, self.columns)
+
+
+class BinaryConv2d(BinaryLayer, Conv2dShell):
+    """Takes the arguments of `torch.nn.Conv2d`, and by keyword those that `BinaryLinear` adds."""
+
+    sample_dims = (-3, -2, -1)
+
+    def pad(self, input: Tensor) -> Tensor:
+        return self._padded(input)[0]
+
+    def multiply(self, input: Tensor, weight: ops.BinaryWeight, bias: Tensor | None) -> Tensor:
+        padding = self.padding if self.padding_mode == "zeros" else 0
+        return ops.binary_conv2d(
+            input,
+            weight,
+            bias,
+            self.stride,
+            padding,
+            self.dilation,
+            self.groups,
+            binary_input=self.activations,
+        )
+
+    def _geometry(self) -> tuple[tuple[Any, ...], int, int]:
+        """Torch's options for even padding, and the rows and columns of zeros beyond that."""
+        left, right, top, bottom = edge_padding(self) if self.padding_mode == "zeros" else [0] * 4
+        return (self.stride, (top, left), self.dilation, self.groups), bottom - top, right - left
+
+    def input_gradient(self, gradient: Tensor, weight: Tensor, input: Tensor) -> Tensor:
+        (options, below, beside), gradient = self._geometry(), _batched(gradient)
+        channels, height, width = input.shape[-3:]
+        shape = len(gradient), channels, height + below, width + beside
+        return conv2d_input(shape, weight, gradient, *options)[..., :height, :width].view_as(input)
+
+    def weight_gradient(self, gradient: Tensor, input: Tensor) -> Tensor:
+        options, below, beside = self._geometry()
+        input = F.pad(input, (0, beside, 0, below)) if below or beside else input
+        return conv2d_weight(_batched(input), self.weight_shape, _batched(gradient), *options)
+
+
+def _batched(images: Tensor) -> Tensor:
+    return images if images.dim() == 4 else images[None]
+
+
+def _centred(input: Tensor, dims: tuple[int, ...]) -> Tensor:
+    return input - input.mean(dims, keepdim=True)
+
+
+class _SignInput:
+    """A forward pre-hook that can be pickled."""
+
+    def __init__(self, centred_dims: tuple[int, ...]) -> None:
+        self.centred_dims = centred_dims
+
+    def __call__(self, layer: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        input = args[0] if args else kwargs["input"]
+        input = _centred(input, self.centred_dims) if self.centred_dims else input
+        return (ops.binary_sign(input),), {}
+
+
+class _Unfusable(Tensor):
+    """Torch's fused transformer reads plain weights in place of calling their layers, which would
+    skip the signs of the input. It leaves alone a tensor that overrides this method."""
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **(kwargs or {}))
+
+
+def unfreeze(model: ModuleT) -> ModuleT:
+    """Give frozen binary layers latent weights again, in place, and return the model."""
+    for module in model.modules():
+        if isinstance(module, BinaryLayer):
+            module.resume_training()
+    return model

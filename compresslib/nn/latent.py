@@ -1,0 +1,67 @@
+"""How latent weights take part in training: drawing their signs, and getting their gradient."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import ops
+from ..ops.binary import _pass_through
+
+_LEVELS = 1 << 16
+
+
+def draw_signs(latent: Tensor) -> Tensor:
+    """Packed signs that are +1 with the chance (latent + 1) / 2."""
+    latent = latent.detach()
+    if latent.is_cpu and not torch.compiler.is_compiling():
+        # The CPU's generator is serial, and would be most of a step: each draw serves four weights.
+        words = torch.empty(-(-latent.numel() // 4), dtype=torch.int64).random_(-(1 << 63), None)
+        noise = words.view(torch.int16)[: latent.numel()].view(latent.shape).float()
+    else:
+        noise = (torch.rand_like(latent, dtype=torch.float32) - 0.5) * _LEVELS
+    return ops.pack_signs(noise.add_(latent, alpha=_LEVELS // 2)).bits
+
+
+def straight_through(weight: Tensor, latent: Tensor) -> Tensor:
+    """The values of `weight`, with its gradient going to `latent`."""
+    if not (latent.requires_grad and torch.is_grad_enabled()):
+        return weight
+    return weight + (latent - latent.detach()).to(weight.dtype)
+
+
+class PackedProduct(torch.autograd.Function):
+    """A layer's packed kernel forward, and backward the gradients of a dense layer."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        input: Tensor,
+        latent: Tensor,
+        bias: Tensor | None,
+        bits: Tensor,
+        scales: Tensor,
+        layer: Any,
+    ) -> Tensor:
+        ctx.save_for_backward(input, latent, bits, scales)
+        ctx.layer = layer
+        output = layer.multiply(input, ops.BinaryWeight(bits, scales, layer.weight_shape), bias)
+        # Detached, since autograd forbids changing a view that a Function returns in place.
+        return output.detach()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        (input, latent, bits, scales), layer = ctx.saved_tensors, ctx.layer
+        to_input = to_bias = None
+        if ctx.needs_input_grad[0]:
+            packed = ops.BinaryWeight(bits, scales, layer.weight_shape)
+            # The link to `latent` is for second derivatives, as in a gradient penalty.
+            weight = straight_through(ops.unpack_signs(packed, gradient.dtype), latent)
+            to_input = layer.input_gradient(gradient, weight, input)
+            to_input = _pass_through(to_input, input) if layer.activations else to_input
+        values = ops.binary_sign(input) if layer.activations else input
+        to_latent = layer.weight_gradient(gradient, values.to(gradient.dtype))
+        if ctx.needs_input_grad[2]:
+            shape = (layer.rows, *[1] * (len(layer.sample_dims) - 1))
+            to_bias = gradient.to(scales.dtype).sum_to_size(shape).flatten()
+        return to_input, to_latent, to_bias, None, None, None

@@ -1,0 +1,143 @@
+"""What every drop-in layer has, however it holds its weight."""
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+
+class Coding(NamedTuple):
+    """A buffer whose layout is the kernels' own. A file holds the layer's `indices()` instead."""
+
+    name: str
+    shape: tuple[int, int]  # of the indices
+    levels: int  # that each can take
+
+
+class CompressedLayer(nn.Module):
+    """Stands in for a torch layer. A representation adds the tensors, and a shell the options."""
+
+    dense_type: type[nn.Module]
+    # That layer's constructor arguments, which are its attributes too, apart from `bias`.
+    option_names: tuple[str, ...]
+    representation: str
+
+    bias: nn.Parameter | None
+
+    def __init__(self, *args: Any, device: Any, dtype: torch.dtype | None, **kwargs: Any) -> None:
+        """Torch's own layer checks and normalises the arguments. The bias has no values yet."""
+        super().__init__()
+        dense: Any = self._meta_layer(*args, **kwargs)
+        for name in self.option_names:
+            setattr(self, name, getattr(dense, name))
+        self.weight_shape: tuple[int, ...] = tuple(dense.weight.shape)
+        self.rows, self.columns = self.weight_shape[0], math.prod(self.weight_shape[1:])
+        self.bias = None
+        if dense.bias is not None:
+            self.bias = nn.Parameter(torch.empty(self.rows, device=device, dtype=dtype))
+
+    def _put_bias_last(self) -> None:
+        """As in torch's layers. An optimizer's saved state relies on the order."""
+        if self.bias is not None:
+            self._parameters["bias"] = self._parameters.pop("bias")
+
+    def _meta_layer(self, *args: Any, **kwargs: Any) -> nn.Module:
+        return self.dense_type(*args, device="meta", **kwargs)
+
+    @classmethod
+    def options_of(cls, layer: nn.Module) -> dict[str, Any]:
+        """The constructor arguments of a layer of this kind, dense or not."""
+        options = {name: getattr(layer, name) for name in cls.option_names}
+        return options | {"bias": layer.bias is not None}
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        """The constructor arguments beyond torch's."""
+        raise NotImplementedError
+
+    @property
+    def weight(self) -> Tensor:
+        raise NotImplementedError
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight":
+            raise AttributeError(
+                f"the weight of a {type(self).__name__} is decoded from its other tensors and "
+                "cannot be assigned; decompress the model first"
+            )
+        super().__setattr__(name, value)
+
+    @property
+    def coding(self) -> Coding | None:
+        raise NotImplementedError
+
+    def indices(self) -> Tensor:
+        raise NotImplementedError
+
+    def set_indices(self, indices: Tensor) -> None:
+        raise NotImplementedError
+
+    def end_training(self) -> None:
+        """Drop what only training needs."""
+
+    def to_dense(self) -> nn.Module:
+        """An ordinary torch layer with the same weight and bias."""
+        dense: Any = self._meta_layer(**self.options_of(self))
+        trains = any(p.requires_grad for p in self.parameters() if p is not self.bias)
+        weight = self.weight.detach().as_subclass(torch.Tensor)
+        dense.weight = nn.Parameter(weight.contiguous(), trains)
+        if self.bias is not None:
+            dense.bias = nn.Parameter(self.bias.detach().clone(), self.bias.requires_grad)
+        return dense.train(self.training)
+
+    def extra_repr(self) -> str:
+        settings = (f"{name}={value}" for name, value in self.settings.items() if value)
+        return ", ".join([self._meta_layer(**self.options_of(self)).extra_repr(), *settings])
+
+
+class LinearShell(CompressedLayer):
+    dense_type = nn.Linear
+    option_names = ("in_features", "out_features")
+
+    in_features: int
+    out_features: int
+
+
+class Conv2dShell(CompressedLayer):
+    dense_type = nn.Conv2d
+    option_names = (
+        "in_channels",
+        "out_channels",
+        "kernel_size",
+        "stride",
+        "padding",
+        "dilation",
+        "groups",
+        "padding_mode",
+    )
+
+    stride: tuple[int, int]
+    padding: str | tuple[int, int]
+    dilation: tuple[int, int]
+    groups: int
+    padding_mode: str
+
+    def _padded(self, input: Tensor) -> tuple[Tensor, str | tuple[int, int]]:
+        """The input with any padding but zeros, and the padding that is left to do."""
+        if self.padding_mode == "zeros":
+            return input, self.padding
+        return F.pad(input, edge_padding(self), self.padding_mode), (0, 0)
+
+
+def edge_padding(conv: Any) -> list[int]:
+    """A convolution's padding in the form that `F.pad` takes."""
+    edges = []
+    for axis in reversed(range(len(conv.kernel_size))):
+        if isinstance(conv.padding, str):
+            total = conv.dilation[axis] * (conv.kernel_size[axis] - 1) * (conv.padding == "same")
+        else:
+            total = 2 * conv.padding[axis]
+        edges += [total // 2, total - total // 2]
+    return edges
