@@ -1,0 +1,186 @@
+// The ways to look up a vector of codes in a table of bytes.
+//
+// Instructions beyond the tier are assembly, so that the compiler puts them nowhere else.
+#pragma once
+
+#include "cpu/codebook.h"
+
+namespace compresslib::codebook::table {
+
+constexpr int kBytes = sizeof(Floats);
+using Bytes = uint8_t __attribute__((vector_size(kBytes)));
+using SignedBytes = int8_t __attribute__((vector_size(kBytes)));
+using Shorts = uint16_t __attribute__((vector_size(kBytes)));
+
+// Keeps the compiler from regrouping a chain of operations, which would run it out of registers.
+template <class Vector>
+[[gnu::always_inline]] inline void settle([[maybe_unused]] Vector& vector) {
+#ifdef __SSE2__
+  asm volatile("" : "+v"(vector));
+#endif
+}
+
+inline Bytes load_bytes(const void* source) {
+  Bytes bytes;
+  std::memcpy(&bytes, source, sizeof(bytes));
+  return bytes;
+}
+
+inline bool can_shuffle() {
+#if defined(__SSE2__) && !defined(__SSSE3__)
+  return __builtin_cpu_supports("ssse3");
+#else
+  return true;
+#endif
+}
+
+// Within each 16 bytes, picks by the low half of each index. A negative one gives zero.
+inline Bytes shuffle(Bytes table, Bytes indices) {
+#if defined(__AVX512F__)
+  return Bytes(_mm512_shuffle_epi8(__m512i(table), __m512i(indices)));
+#elif defined(__AVX2__)
+  return Bytes(_mm256_shuffle_epi8(__m256i(table), __m256i(indices)));
+#elif defined(__SSE2__)
+  asm("pshufb %1, %0" : "+x"(table) : "x"(indices));
+  return table;
+#else
+  return __builtin_shuffle(table, indices) & Bytes(SignedBytes(indices) >= 0);
+#endif
+}
+
+inline Bytes repeat_16(const uint8_t* bytes) {
+#if defined(__AVX512F__)
+  return Bytes(_mm512_maskz_broadcast_i32x4(0xffff, *reinterpret_cast<const __m128i*>(bytes)));
+#elif defined(__AVX2__)
+  return Bytes(_mm256_broadcastsi128_si256(*reinterpret_cast<const __m128i*>(bytes)));
+#else
+  return load_bytes(bytes);
+#endif
+}
+
+// Each method looks up one field of `Ways` vectors of codes, which share the loads of the tables,
+// in `Planes` tables that lie `pitch` apart. kCycles is for one vector in two planes.
+
+// A shuffle for each 16 entries. It gives zero for codes below them, and each 16 are stored xor
+// the 16 before, so the results cancel down to the code's own entry.
+template <int Size>
+struct Shuffles {
+  static constexpr int kSize = Size, kChain = std::min(Size, 128);
+  static constexpr double kCycles = 1.5 + Size / 9.5;
+  using Code = uint8_t;
+
+  template <int Ways, int Planes>
+  [[gnu::always_inline]] static void look_up(const Code* codes, int64_t stride, int field,
+                                             const uint8_t* tables, int pitch,
+                                             Bytes (&found)[Ways][Planes]) {
+    Bytes indices[Ways], halves[Size / kChain][Ways][Planes] = {};
+#pragma GCC unroll 8
+    for (int way = 0; way < Ways; ++way) {
+      indices[way] =
+          Bytes(Shorts(load_bytes(codes + way * stride)) >> 4 * field) & uint8_t{kChain - 1};
+    }
+#pragma GCC unroll 8
+    for (int link = 0; link < kChain / 16; ++link) {
+#pragma GCC unroll 8
+      for (int i = 0; i < Size / kChain * Planes; ++i) {
+        const int half = i / Planes, plane = i % Planes;
+        const Bytes table = repeat_16(tables + plane * pitch + half * kChain + link * 16);
+#pragma GCC unroll 8
+        for (int way = 0; way < Ways; ++way) {
+          const Bytes bytes = shuffle(table, indices[way]);
+          halves[half][way][plane] = link ? halves[half][way][plane] ^ bytes : bytes;
+          if (Size > 16) settle(halves[half][way][plane]);
+        }
+      }
+      if (16 * (link + 1) == kChain) break;
+#pragma GCC unroll 8
+      for (int way = 0; way < Ways; ++way) {
+        settle(indices[way] -= 16);
+      }
+    }
+#pragma GCC unroll 8
+    for (int i = 0; i < Ways * Planes; ++i) {
+      const int way = i / Planes, plane = i % Planes;
+      found[way][plane] = SignedBytes(load_bytes(codes + way * stride)) < 0
+                              ? halves[Size > kChain][way][plane]
+                              : halves[0][way][plane];
+    }
+  }
+};
+
+#ifdef __AVX512F__
+inline bool can_permute() { return __builtin_cpu_supports("avx512vbmi"); }
+
+// AVX-512 VBMI, whose permutes take 64 or 128 entries at once.
+template <int Size>
+struct Permutes {
+  static constexpr int kSize = Size, kChain = 16;
+  static constexpr double kCycles = 2.4 + Size / 50.;
+  using Code = std::conditional_t<(Size > 256), uint16_t, uint8_t>;
+
+  template <int Ways, int Planes>
+  [[gnu::always_inline]] static void look_up(const Code* codes, int64_t stride, int /*field*/,
+                                             const uint8_t* tables, int pitch,
+                                             Bytes (&found)[Ways][Planes]) {
+    Bytes indices[Ways];
+    __mmask64 ninth_bits[Ways];
+#pragma GCC unroll 8
+    for (int way = 0; way < Ways; ++way) {
+      indices[way] = load_bytes(codes + way * stride);
+      if constexpr (Size > 256) {
+        const Bytes first = indices[way], second = load_bytes(codes + way * stride + kBytes / 2);
+        Bytes evens;
+        for (int i = 0; i < kBytes; ++i) evens[i] = 2 * i;
+        indices[way] = permute(first, second, evens);
+        ninth_bits[way] =
+            _mm512_test_epi8_mask(__m512i(permute(first, second, evens + 1)), _mm512_set1_epi8(1));
+      }
+    }
+#pragma GCC unroll 8
+    for (int plane = 0; plane < Planes; ++plane) {
+      Bytes table[Size / kBytes];
+#pragma GCC unroll 8
+      for (int i = 0; i < Size / kBytes; ++i) {
+        table[i] = load_bytes(tables + plane * pitch + i * kBytes);
+        settle(table[i]);
+      }
+#pragma GCC unroll 8
+      for (int way = 0; way < Ways; ++way) {
+        found[way][plane] = of_byte(table, indices[way]);
+        if constexpr (Size > 256) {
+          const Bytes upper = of_byte(table + 4, indices[way]);
+          found[way][plane] = Bytes(
+              _mm512_mask_blend_epi8(ninth_bits[way], __m512i(found[way][plane]), __m512i(upper)));
+        }
+      }
+    }
+  }
+
+ private:
+  static Bytes permute(Bytes first, Bytes second, Bytes indices) {
+    asm("vpermi2b %2, %1, %0" : "+v"(indices) : "v"(first), "v"(second));
+    return indices;
+  }
+
+  // Lanes outside the mask keep their index.
+  static Bytes permute(Bytes first, Bytes second, Bytes indices, __mmask64 mask) {
+    asm("vpermi2b %2, %1, %0%{%3%}" : "+v"(indices) : "v"(first), "v"(second), "Yk"(mask));
+    return indices;
+  }
+
+  [[gnu::always_inline]] static Bytes of_byte(const Bytes* table, Bytes indices) {
+    if constexpr (Size == 64) {
+      asm("vpermb %2, %1, %0" : "=v"(indices) : "v"(indices), "v"(table[0]));
+      return indices;
+    } else if constexpr (Size == 128) {
+      return permute(table[0], table[1], indices);
+    } else {
+      const __mmask64 upper = _mm512_movepi8_mask(__m512i(indices));
+      indices = permute(table[2], table[3], indices, upper);
+      return permute(table[0], table[1], indices, _knot_mask64(upper));
+    }
+  }
+};
+#endif
+
+}  // namespace compresslib::codebook::table
