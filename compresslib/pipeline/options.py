@@ -5,7 +5,7 @@ import math
 import torch
 
 from ..quantize.allocation import Option, menu, predict
-from ..quantize.methods import CODEBOOK_DTYPE, PQ, Dense, Method
+from ..quantize.methods import CODEBOOK_DTYPE, PQ, Dense
 from ..quantize.pq import quantize_exactly
 from .layers import Layer
 from .trials import Trials
@@ -26,7 +26,7 @@ def _exact_option(layer: Layer, method: PQ) -> Option | None:
     return Option(method, size, exact=True, reason="holds its distinct blocks exactly")
 
 
-def fixed_option(layer: Layer, method: Method) -> Option:
+def fixed_option(layer: Layer, method: PQ | Dense) -> Option:
     """What asking for `method` gives. It never makes the layer larger."""
     if isinstance(method, Dense):
         return Option(method, 0, reason="as asked")
