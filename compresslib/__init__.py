@@ -4,20 +4,27 @@ from . import nn, ops
 from .nn.binary import unfreeze
 from .nn.notes import freeze
 from .nn.swap import decompress
+from .pipeline.binarize import binarize
 from .pipeline.compare import Comparison, compare
 from .pipeline.compress import compress, plan
 from .pipeline.report import Report, report
-from .quantize.methods import PQ, Dense
+from .quantize.methods import PQ, Binary, Dense
 from .storage.files import load, save
+from .train.fit import fit
+from .train.loop import History
 
 __all__ = [
     "PQ",
+    "Binary",
     "Comparison",
     "Dense",
+    "History",
     "Report",
+    "binarize",
     "compare",
     "compress",
     "decompress",
+    "fit",
     "freeze",
     "load",
     "nn",

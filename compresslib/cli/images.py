@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..pipeline.batches import main_outputs
 from ..storage.architectures import require
+from ..train.batches import main_outputs
 from .display import say
 
 SUFFIXES = {

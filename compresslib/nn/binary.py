@@ -1,18 +1,21 @@
 """Drop-in layers whose weight is `scales[:, None] * signs`, trained as in BinaryConnect."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
-from torch.nn.grad import conv2d_input, conv2d_weight
 
 from .. import ops
 from ..ops._binary_reference import bits_shape
+from ..ops._window import make_window
+from .activations import SignInput, Unfusable, centred
 from .clipping import clip_after_steps
 from .latent import PackedProduct, draw_signs, straight_through
-from .layer import Coding, CompressedLayer, Conv2dShell, LinearShell, edge_padding
+from .layer import Coding, CompressedLayer, Conv2dShell, LinearShell
 from .notes import ModuleT
+
+Gradients = tuple[Tensor | None, Tensor, Tensor | None]
 
 
 class BinaryLayer(CompressedLayer):
@@ -68,9 +71,12 @@ class BinaryLayer(CompressedLayer):
             self.register_buffer("bits", like.new_empty(shape, dtype=torch.int32))
             self.scales = nn.Parameter(like.new_empty(self.rows), trains)
         else:
-            self.latent = nn.Parameter(like.new_empty(self.weight_shape), trains)
+            self.latent = nn.Parameter(self._empty_weight(like), trains)
             self.register_buffer("gains", like.new_empty(self.rows))
         self._put_bias_last()
+
+    def _empty_weight(self, like: Tensor) -> Tensor:
+        return like.new_empty(self.weight_shape)
 
     @property
     def _trained(self) -> nn.Parameter:
@@ -124,8 +130,14 @@ class BinaryLayer(CompressedLayer):
         """The scaled signs, whose gradient goes to the latent weights or else to the scales."""
         weight = ops.unpack_signs(self.packed(self.stochastic and self.training))
         if not self.frozen:
-            weight = straight_through(weight, self.latent)
-        return weight.as_subclass(_Unfusable) if self.activations else weight
+            weight = straight_through(weight, self._learner())
+        return weight.as_subclass(Unfusable) if self.activations else weight
+
+    def _learner(self) -> Tensor:
+        """What takes the weight's gradient. SGD moves stretched weights as it would dense ones."""
+        if not self.stochastic:
+            return self.latent
+        return self.latent / self.gains.view(-1, *[1] * (self.latent.dim() - 1))
 
     def clip(self) -> None:
         # Through `data`, since a graph that has saved the latent weights may still be waiting.
@@ -179,21 +191,20 @@ class BinaryLayer(CompressedLayer):
         finally:
             self.training = training
 
-    def sign_inputs(self, dense: nn.Module) -> None:
-        """Make a dense layer see the inputs that this one multiplies."""
+    def sign_inputs(self, dense: nn.Module, magnitude: float = 1) -> None:
+        """Make a dense layer see the inputs that this one multiplies, times `magnitude`."""
         if self.activations:
-            hook = _SignInput(self.sample_dims if self.centre else ())
+            hook = SignInput(self.sample_dims if self.centre else (), magnitude)
             dense.register_forward_pre_hook(hook, with_kwargs=True)
 
     def forward(self, input: Tensor) -> Tensor:
         if self.centre:
-            input = _centred(input, self.sample_dims)
-        input = self.pad(input)
+            input = centred(input, self.sample_dims)
+        input = self._prepared(input)
         if self.frozen:
             weight = ops.BinaryWeight(self.bits, self.scales, self.weight_shape)
             return self.multiply(input, weight, self.bias)
-        latent = self.latent
-        learns = latent.requires_grad and torch.is_grad_enabled()
+        learns = self.latent.requires_grad and torch.is_grad_enabled()
         if learns and not torch.compiler.is_compiling():
             if self._may_need_clipping:  # no optimizer has stepped since: updates may be by hand
                 self.clip()
@@ -201,18 +212,18 @@ class BinaryLayer(CompressedLayer):
         weight = self.packed(self.stochastic and self.training)
         if not learns:
             return self.multiply(input, weight, self.bias)
-        return PackedProduct.apply(input, latent, self.bias, weight.bits, weight.scale, self)
+        return PackedProduct.apply(input, self._learner(), self.bias, *weight[:2], self)
 
-    def pad(self, input: Tensor) -> Tensor:
+    def _prepared(self, input: Tensor) -> Tensor:
         return input
 
     def multiply(self, input: Tensor, weight: ops.BinaryWeight, bias: Tensor | None) -> Tensor:
         raise NotImplementedError
 
-    def input_gradient(self, gradient: Tensor, weight: Tensor, input: Tensor) -> Tensor:
-        raise NotImplementedError
-
-    def weight_gradient(self, gradient: Tensor, input: Tensor) -> Tensor:
+    def gradients(
+        self, gradient: Tensor, input: Tensor, weight: Tensor, wanted: Sequence[bool]
+    ) -> Gradients:
+        """A dense layer's, for the input, the weight and the bias, as far as they are wanted."""
         raise NotImplementedError
 
 
@@ -231,11 +242,15 @@ class BinaryLinear(BinaryLayer, LinearShell):
     def multiply(self, input: Tensor, weight: ops.BinaryWeight, bias: Tensor | None) -> Tensor:
         return ops.binary_linear(input, weight, bias, binary_input=self.activations)
 
-    def input_gradient(self, gradient: Tensor, weight: Tensor, input: Tensor) -> Tensor:
-        return gradient @ weight
-
-    def weight_gradient(self, gradient: Tensor, input: Tensor) -> Tensor:
-        return gradient.reshape(-1, self.rows).T @ input.reshape(-1, self.columns)
+    def gradients(
+        self, gradient: Tensor, input: Tensor, weight: Tensor, wanted: Sequence[bool]
+    ) -> Gradients:
+        rows = gradient.reshape(-1, self.rows)
+        return (
+            gradient @ weight if wanted[0] else None,
+            rows.T @ input.reshape(-1, self.columns),
+            rows.sum(0) if wanted[2] else None,
+        )
 
 
 class BinaryConv2d(BinaryLayer, Conv2dShell):
@@ -243,67 +258,31 @@ class BinaryConv2d(BinaryLayer, Conv2dShell):
 
     sample_dims = (-3, -2, -1)
 
-    def pad(self, input: Tensor) -> Tensor:
+    def _prepared(self, input: Tensor) -> Tensor:
+        if self.channels_last and input.dim() == 4:
+            input = input.to(memory_format=torch.channels_last)
         return self._padded(input)[0]
 
+    def _empty_weight(self, like: Tensor) -> Tensor:
+        return super()._empty_weight(like).to(memory_format=self.memory_format)
+
     def multiply(self, input: Tensor, weight: ops.BinaryWeight, bias: Tensor | None) -> Tensor:
-        padding = self.padding if self.padding_mode == "zeros" else 0
         return ops.binary_conv2d(
-            input,
-            weight,
-            bias,
-            self.stride,
-            padding,
-            self.dilation,
-            self.groups,
-            binary_input=self.activations,
+            input, weight, bias, *self._options(), binary_input=self.activations
         )
 
-    def _geometry(self) -> tuple[tuple[Any, ...], int, int]:
-        """Torch's options for even padding, and the rows and columns of zeros beyond that."""
-        left, right, top, bottom = edge_padding(self) if self.padding_mode == "zeros" else [0] * 4
-        return (self.stride, (top, left), self.dilation, self.groups), bottom - top, right - left
+    def _options(self) -> tuple[Any, Any, Any, int]:
+        padding = self.padding if self.padding_mode == "zeros" else 0
+        return self.stride, padding, self.dilation, self.groups
 
-    def input_gradient(self, gradient: Tensor, weight: Tensor, input: Tensor) -> Tensor:
-        (options, below, beside), gradient = self._geometry(), _batched(gradient)
-        channels, height, width = input.shape[-3:]
-        shape = len(gradient), channels, height + below, width + beside
-        return conv2d_input(shape, weight, gradient, *options)[..., :height, :width].view_as(input)
-
-    def weight_gradient(self, gradient: Tensor, input: Tensor) -> Tensor:
-        options, below, beside = self._geometry()
-        input = F.pad(input, (0, beside, 0, below)) if below or beside else input
-        return conv2d_weight(_batched(input), self.weight_shape, _batched(gradient), *options)
-
-
-def _batched(images: Tensor) -> Tensor:
-    return images if images.dim() == 4 else images[None]
-
-
-def _centred(input: Tensor, dims: tuple[int, ...]) -> Tensor:
-    return input - input.mean(dims, keepdim=True)
-
-
-class _SignInput:
-    """A forward pre-hook that can be pickled."""
-
-    def __init__(self, centred_dims: tuple[int, ...]) -> None:
-        self.centred_dims = centred_dims
-
-    def __call__(self, layer: nn.Module, args: Any, kwargs: Any) -> tuple[Any, Any]:
-        input = args[0] if args else kwargs["input"]
-        input = _centred(input, self.centred_dims) if self.centred_dims else input
-        return (ops.binary_sign(input),), {}
-
-
-class _Unfusable(Tensor):
-    """Torch's fused transformer reads plain weights in place of calling their layers, which would
-    skip the signs of the input. It leaves alone a tensor that overrides this method."""
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with torch._C.DisableTorchFunctionSubclass():
-            return func(*args, **(kwargs or {}))
+    def gradients(
+        self, gradient: Tensor, input: Tensor, weight: Tensor, wanted: Sequence[bool]
+    ) -> Gradients:
+        window = make_window(self.weight_shape[2:], *self._options())
+        if input.dim() == 4:
+            return window.gradients(gradient, input, weight, wanted)
+        to_input, to_weight, to_bias = window.gradients(gradient[None], input[None], weight, wanted)
+        return to_input[0] if wanted[0] else None, to_weight, to_bias
 
 
 def unfreeze(model: ModuleT) -> ModuleT:

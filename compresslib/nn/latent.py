@@ -16,7 +16,8 @@ def draw_signs(latent: Tensor) -> Tensor:
     latent = latent.detach()
     if latent.is_cpu and not torch.compiler.is_compiling():
         # The CPU's generator is serial, and would be most of a step: each draw serves four weights.
-        words = torch.empty(-(-latent.numel() // 4), dtype=torch.int64).random_(-(1 << 63), None)
+        words = latent.new_empty(-(-latent.numel() // 4), dtype=torch.int64)
+        words.random_(-(1 << 63), None)
         noise = words.view(torch.int16)[: latent.numel()].view(latent.shape).float()
     else:
         noise = (torch.rand_like(latent, dtype=torch.float32) - 0.5) * _LEVELS
@@ -52,16 +53,13 @@ class PackedProduct(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (input, latent, bits, scales), layer = ctx.saved_tensors, ctx.layer
-        to_input = to_bias = None
-        if ctx.needs_input_grad[0]:
-            packed = ops.BinaryWeight(bits, scales, layer.weight_shape)
-            # The link to `latent` is for second derivatives, as in a gradient penalty.
-            weight = straight_through(ops.unpack_signs(packed, gradient.dtype), latent)
-            to_input = layer.input_gradient(gradient, weight, input)
-            to_input = _pass_through(to_input, input) if layer.activations else to_input
-        values = ops.binary_sign(input) if layer.activations else input
-        to_latent = layer.weight_gradient(gradient, values.to(gradient.dtype))
-        if ctx.needs_input_grad[2]:
-            shape = (layer.rows, *[1] * (len(layer.sample_dims) - 1))
-            to_bias = gradient.to(scales.dtype).sum_to_size(shape).flatten()
+        packed = ops.BinaryWeight(bits, scales, layer.weight_shape)
+        # The link to `latent` is for second derivatives, as in a gradient penalty.
+        weight = straight_through(ops.unpack_signs(packed, gradient.dtype), latent)
+        values = (ops.binary_sign(input) if layer.activations else input).to(gradient.dtype)
+        to_input, to_latent, to_bias = layer.gradients(
+            gradient, values, weight, list(ctx.needs_input_grad[:3])
+        )
+        if to_input is not None and layer.activations:
+            to_input = _pass_through(to_input, input)
         return to_input, to_latent, to_bias, None, None, None

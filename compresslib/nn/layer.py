@@ -1,7 +1,8 @@
 """What every drop-in layer has, however it holds its weight."""
 
 import math
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -123,6 +124,23 @@ class Conv2dShell(CompressedLayer):
     dilation: tuple[int, int]
     groups: int
     padding_mode: str
+
+    # The format of the weight that it stands for. As in torch, the output then has it too.
+    channels_last = False
+
+    @property
+    def memory_format(self) -> torch.memory_format:
+        return torch.channels_last if self.channels_last else torch.contiguous_format
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        # `to(memory_format=)` reaches only 4-D tensors, so one goes through in the weight's place.
+        probe = torch.empty(2, 2, 2, 2, device="cpu", memory_format=self.memory_format)
+        self.channels_last = not fn(probe).is_contiguous()
+        super()._apply(fn, recurse)
+        return self
+
+    def to_dense(self) -> nn.Module:
+        return super().to_dense().to(memory_format=self.memory_format)
 
     def _padded(self, input: Tensor) -> tuple[Tensor, str | tuple[int, int]]:
         """The input with any padding but zeros, and the padding that is left to do."""

@@ -5,8 +5,10 @@ import operator
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
+from ..ops._window import is_channels_last
 from .binary import BinaryConv2d, BinaryLayer, BinaryLinear
 from .codebook import CodebookConv2d, CodebookLinear
 from .layer import CompressedLayer
@@ -46,7 +48,8 @@ def _labels(layer: Any) -> dict[str, Any]:
     compressed = isinstance(layer, CompressedLayer)
     kind: Any = compressed_type(layer, layer.representation if compressed else None)
     plain = (kind if compressed else kind.dense_type)(**kind.options_of(layer), device="meta")
-    return {name: value for name, value in vars(layer).items() if name not in vars(plain)}
+    own = {*vars(plain), "channels_last"} if compressed else vars(plain)
+    return {name: value for name, value in vars(layer).items() if name not in own}
 
 
 def twin_of(
@@ -56,6 +59,8 @@ def twin_of(
     kind = compressed_type(layer, representation)
     assert kind is not None
     twin = kind(**kind.options_of(layer), **settings, device="meta", dtype=dtype)
+    if isinstance(layer, nn.Conv2d) and is_channels_last(layer.weight):
+        twin.to(memory_format=torch.channels_last)
     twin.to_empty(device=device).train(layer.training)
     twin.requires_grad_(any(parameter.requires_grad for parameter in layer.parameters()))
     vars(twin).update(_labels(layer) | vars(twin))

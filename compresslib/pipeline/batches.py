@@ -1,90 +1,19 @@
-"""The forms that a batch may take, and running a model on one."""
+"""Choosing and splitting calibration batches."""
 
 import heapq
 import random
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterable
 from typing import Any
 
-import torch
-from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
-Forward = Callable[[Any, Any], Any]
-
-
-def tensors_in(value: Any) -> list[Tensor]:
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
-
-
-def is_plain(value: Any) -> bool:
-    """A tensor that is neither sparse nor nested."""
-    return isinstance(value, Tensor) and value.layout == torch.strided and not value.is_nested
-
-
-def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
-    return tree_map_only(Tensor, function, value)
+from ..train.batches import each_batch, inputs_of, is_plain, map_tensors, samples_in, tensors_in
 
 
 def size_of(batch: Any) -> int:
     """Bytes; at least 1, since a batch for a custom `forward` need not hold tensors."""
     return max(1, sum(tensor.nbytes for tensor in tensors_in(batch) if is_plain(tensor)))
-
-
-def samples_in(batch: Any) -> int:
-    return next((len(tensor) for tensor in tensors_in(batch) if tensor.dim()), 1)
-
-
-def each_batch(batches: Iterable[Any]) -> Iterable[Any]:
-    """A lone tensor, dict or (input, label) pair is one batch, not several."""
-    if isinstance(batches, tuple | list) and len(batches) == 2 and all(map(is_plain, batches)):
-        inputs, labels = batches
-        if 0 < labels.dim() < inputs.dim() and len(labels) == len(inputs):
-            return [batches]
-    return [batches] if isinstance(batches, Tensor | Mapping) else batches
-
-
-def inputs_of(batch: Any) -> Any:
-    """A tensor or a dict of keyword arguments, from the forms that need no `forward`."""
-    inputs = batch[0] if isinstance(batch, tuple | list) and batch else batch
-    if not isinstance(inputs, Tensor | Mapping):
-        raise TypeError(
-            f"a batch must be a tensor, an (input, label) pair or a dict of keyword arguments, not "
-            f"{type(inputs).__name__}; pass forward=lambda model, batch: ... for anything else"
-        )
-    return inputs if isinstance(inputs, Tensor) else dict(inputs)
-
-
-def device_of(model: nn.Module) -> torch.device:
-    return next((tensor.device for tensor in model.parameters()), torch.device("cpu"))
-
-
-def default_forward(model: nn.Module, batch: Any) -> Any:
-    device = device_of(model)
-    inputs = map_tensors(lambda tensor: tensor.to(device), inputs_of(batch))
-    return model(inputs) if isinstance(inputs, Tensor) else model(**inputs)
-
-
-def main_outputs(output: Any) -> list[Tensor]:
-    """The logits where an output names them, or else its floating-point tensors."""
-    logits = (
-        output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
-    )
-    if logits is None and hasattr(output, "__dict__") and not isinstance(output, Tensor | Mapping):
-        output = vars(output) or output
-    found = tensors_in(output if logits is None else logits)
-    return [tensor for tensor in found if tensor.is_floating_point()]
-
-
-@contextmanager
-def evaluating(model: nn.Module) -> Iterator[None]:
-    modes = [(module, module.training) for module in model.modules()]
-    model.eval()
-    try:
-        yield
-    finally:
-        for module, training in modes:
-            module.training = training
 
 
 def rows_of(batch: Any, start: int, stop: int) -> Any:

@@ -13,8 +13,9 @@ from rich.console import RenderableType
 from torch import Tensor, nn
 
 from .. import ops
-from .batches import (
+from ..train.batches import (
     Forward,
+    classes_last,
     default_forward,
     device_of,
     each_batch,
@@ -66,9 +67,7 @@ def _timed(model: nn.Module, forward: Forward, batch: Any) -> tuple[Tensor, floa
     elapsed = (time.perf_counter() - start) * 1000
     if not outputs:
         raise ValueError("the model returned no floating-point tensor to compare")
-    output = outputs[0].float()
-    if output.dim() > 3:
-        return output.movedim(1, -1), elapsed
+    output = classes_last(outputs[0].float())
     return output if output.dim() > 1 else output.reshape(-1, 1), elapsed
 
 

@@ -1,18 +1,22 @@
 """The main job: plan, then quantize each layer on the outputs of the quantized ones before it."""
 
 from collections.abc import Iterable
+from itertools import chain
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ..nn.binary import BinaryLayer
 from ..nn.notes import annotate, freeze
 from ..nn.swap import copy_with
 from ..quantize.allocation import Option
-from ..quantize.methods import PQ, Method
+from ..quantize.binary import quantize_signs
+from ..quantize.methods import PQ, Binary, Method
 from ..quantize.objective import Objective
 from ..quantize.pq import Quantized, quantize, quantize_exactly
-from .batches import Forward, device_of
+from ..train.batches import Forward, device_of
+from .binarize import sign_student_inputs
 from .calibration import DEFAULT_MEMORY
 from .draft import short
 from .isolation import isolated
@@ -27,7 +31,8 @@ from .walk import Walk
 
 def _fill(target: Any, source: Any, quantized: Quantized) -> None:
     target.set_indices(quantized.indices)
-    target.codebook.copy_(quantized.codebook)
+    if not isinstance(target, BinaryLayer):
+        target.codebook.copy_(quantized.codebook)
     target.scales.copy_(quantized.scales)
     if source.bias is not None:
         target.bias.copy_(source.bias)
@@ -43,9 +48,11 @@ def _shift(model: nn.Module, name: str, norm: str | None, shift: Tensor) -> None
 
 
 def _quantize_layers(planner: Planner, choices: dict[Layer, Option], result: nn.Module) -> None:
-    methods: dict[Layer, PQ] = {}
+    methods: dict[Layer, PQ | Binary] = {}
     for layer, option in choices.items():
-        if isinstance(option.method, PQ):
+        if isinstance(option.method, Binary):
+            methods[layer] = option.method
+        elif isinstance(option.method, PQ):
             exact = option.exact and quantize_exactly(layer.module.weight.flatten(1), option.method)
             if exact:
                 _fill(result.get_submodule(layer.name), layer.module, exact)
@@ -53,20 +60,25 @@ def _quantize_layers(planner: Planner, choices: dict[Layer, Option], result: nn.
                 methods[layer] = option.method
 
     data, progress = planner.data, planner.progress
-    objectives: Iterable[tuple[Layer, Objective]]
-    if data is None:
-        objectives = ((layer, Objective(layer.matrix())) for layer in methods)
-    else:
+    # Calibration cannot measure a grouped convolution.
+    measured = {layer: how for layer, how in methods.items() if data and not layer.obstacle}
+    objectives: Iterable[tuple[Layer, Objective]] = (
+        (layer, Objective(layer.matrix())) for layer in methods if layer not in measured
+    )
+    if data is not None:
         # The student stays dense, and takes on decoded weights: no pass has to decode them again.
         student = copy_with(data.dense, {p: p for p in data.dense.parameters()})
-        objectives = Walk(
-            data, data.batches, student, {layer: pq.block for layer, pq in methods.items()}
-        )
+        magnitudes = sign_student_inputs(data, student, result)
+        blocks = {layer: how.block if isinstance(how, PQ) else 1 for layer, how in measured.items()}
+        objectives = chain(objectives, Walk(data, data.batches, student, blocks))
 
     shares, most_samples = layer_shares(methods, 1 - progress.done), 0
     for layer, objective in objectives:
         importance = planner.trials[layer].importance if layer in planner.trials else None
-        quantized = quantize(objective, methods[layer], planner.generator, importance)
+        if isinstance(method := methods[layer], PQ):
+            quantized = quantize(objective, method, planner.generator, importance)
+        else:
+            quantized = quantize_signs(objective)
         decoded, target = quantized.decode(layer.columns), result.get_submodule(layer.name)
         _fill(target, layer.module, quantized)
         note = annotate(target)
@@ -74,6 +86,8 @@ def _quantize_layers(planner: Planner, choices: dict[Layer, Option], result: nn.
         if data is not None:
             note.samples, note.silent_inputs = objective.samples, objective.silent_inputs
             note.scarce, most_samples = objective.scarce, max(most_samples, objective.samples)
+            if layer.name in magnitudes:
+                target.get_parameter("scales").mul_(magnitudes[layer.name])
             twin: Any = student.get_submodule(layer.name)
             weight = torch.empty_like(twin.weight).copy_(decoded.reshape(twin.weight.shape))
             twin.weight = nn.Parameter(weight, False)

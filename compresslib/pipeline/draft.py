@@ -8,10 +8,11 @@ import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
 
-from ..nn.notes import annotate, freeze
+from ..nn.notes import annotate
 from ..nn.swap import copy_with, twin_of
 from ..quantize.allocation import Option
-from ..quantize.methods import PQ, Dense
+from ..quantize.methods import PQ, Dense, Method
+from ..storage.architectures import fingerprint, identify
 from ..storage.container import file_bytes
 from ..storage.manifest import describe
 from .layers import Layer
@@ -42,6 +43,14 @@ def halvable_norms(model: nn.Module) -> dict[nn.Module, torch.dtype]:
     return {m: torch.float16 for m in model.modules() if isinstance(m, _BatchNorm) and survives(m)}
 
 
+def narrowed_by(methods: Mapping[nn.Module, Method]) -> dict[nn.Module, torch.dtype]:
+    return {m: how.dtype for m, how in methods.items() if isinstance(how, Dense) and how.dtype}
+
+
+def facts_of(model: nn.Module, given: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    return {**identify(model), **(given or {}), "dense": fingerprint(model)}
+
+
 def _floating(module: nn.Module) -> Iterable[str]:
     tensors = (*module.named_parameters(recurse=False), *module.named_buffers(recurse=False))
     return (name for name, tensor in tensors if tensor.is_floating_point())
@@ -50,11 +59,15 @@ def _floating(module: nn.Module) -> Iterable[str]:
 def draft(
     model: nn.Module,
     choices: Mapping[Layer, Option],
+    ready: Mapping[nn.Module, nn.Module],
     narrowed: Mapping[nn.Module, torch.dtype],
     facts: dict[str, Any],
 ) -> nn.Module:
-    """A copy of `model` with zeroed codebook layers, and with the `narrowed` modules rounded."""
-    twins = {}
+    """A copy of `model` with zeroed codebook layers, and with the `ready` layers swapped in.
+
+    The `narrowed` modules are rounded when it is frozen.
+    """
+    twins = dict(ready)
     for layer, option in choices.items():
         if isinstance(option.method, PQ):
             weight = layer.module.weight
@@ -82,7 +95,7 @@ def draft(
         ):
             note.precision = {"weight": option.method.dtype}
     annotate(result).model = dict(facts)
-    return freeze(result)
+    return result
 
 
 def short(error: float) -> float:

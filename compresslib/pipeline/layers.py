@@ -12,6 +12,8 @@ from torch.nn import functional as F
 from ..nn.layer import CompressedLayer, edge_padding
 from ..nn.swap import adds_behaviour, compressed_type
 
+GROUPED = "grouped convolution"  # an obstacle to codebooks alone
+
 
 @dataclass(eq=False)
 class Layer:
@@ -55,7 +57,7 @@ def _obstacle(module: Any, owners: Counter[int]) -> str:
     if not module.weight.is_floating_point() or module.weight.numel() == 0:
         return "has no real weights"
     if getattr(module, "groups", 1) > 1:
-        return "grouped convolution"
+        return GROUPED
     return ""
 
 

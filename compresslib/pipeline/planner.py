@@ -5,13 +5,14 @@ import math
 import torch
 from torch import nn
 
+from ..nn.notes import freeze
 from ..nn.swap import compressed_type
 from ..quantize.allocation import TRIAL_RATES, Option, choose
-from ..quantize.methods import Dense
-from ..storage.architectures import fingerprint, identify
-from .batches import device_of, samples_in
+from ..quantize.methods import Binary, Dense
+from ..train.batches import device_of, samples_in
+from .binarize import binary_option, binary_twins
 from .calibration import Calibration
-from .draft import bytes_needed, draft, halvable_norms
+from .draft import bytes_needed, draft, facts_of, halvable_norms, narrowed_by
 from .layers import Layer
 from .options import Menu, fixed_option
 from .progress import Progress
@@ -38,7 +39,7 @@ class Planner:
         self._budget, memory = request.budget(), parse_size(request.memory, "memory")
         self._apply_rules(request, layers)
 
-        self._facts = {**identify(self._model), **request.facts, "dense": fingerprint(self._model)}
+        self._facts = facts_of(self._model, request.facts)
         self.data: Calibration | None = None
         if request.batches is not None:
             # The counts are stand-ins of ample length, so that the smallest size stays reachable.
@@ -51,8 +52,10 @@ class Planner:
             )
             self._facts["samples"] = sum(map(samples_in, self.data.batches))
             self._facts["offered"] = request.facts.get("offered", self.data.offered)
-            for layer in noticed_layers(self.data, swappable):
+            swapped = [layer for layer in layers if not self._stays_dense(layer)]
+            for layer in noticed_layers(self.data, swapped):
                 self._menus.pop(layer, None)
+                self._binary.pop(layer.module, None)
                 self._fixed[layer] = Option(Dense(), 0, reason="the model depends on its type")
         self.generator = torch.Generator(device_of(self._model)).manual_seed(request.seed)
         self.trials: dict[Layer, Trials] = {}
@@ -68,19 +71,24 @@ class Planner:
         for layer in layers:
             if method := methods.get(layer.module, request.method):
                 methods[layer.module] = method
-                self._fixed[layer] = fixed_option(layer, method)
+                if isinstance(method, Binary):
+                    self._fixed[layer] = binary_option(layer, method)
+                else:
+                    self._fixed[layer] = fixed_option(layer, method)
             elif layer.obstacle and not (self._budget and layer.owns_weight):
                 self._fixed[layer] = Option(Dense(), 0, reason=layer.obstacle)
             else:
                 self._menus[layer] = Menu(layer, TRIAL_RATES[0] if harsh else _UNCALIBRATED_RATE)
         norms = {} if request.method else halvable_norms(self._model)
         self._narrowed = {norm: dtype for norm, dtype in norms.items() if norm not in methods}
-        self._narrowed |= {
-            m: how.dtype for m, how in methods.items() if isinstance(how, Dense) and how.dtype
-        }
+        self._narrowed |= narrowed_by(methods)
+        self._binary = binary_twins(self._model, self._fixed, frozen=True)
+
+    def _stays_dense(self, layer: Layer) -> bool:
+        return bool(layer.obstacle) and layer.module not in self._binary
 
     def draft(self, choices: dict[Layer, Option]) -> nn.Module:
-        return draft(self._model, choices, self._narrowed, self._facts)
+        return freeze(draft(self._model, choices, self._binary, self._narrowed, self._facts))
 
     def _with(self, options: list[Option]) -> dict[Layer, Option]:
         return self._fixed | dict(zip(self._menus, options, strict=True))
@@ -94,7 +102,7 @@ class Planner:
         stuck = {
             layer: sum(p.nbytes for p in layer.module.parameters(recurse=False))
             for layer in (*self._fixed, *self._menus)
-            if layer.obstacle
+            if self._stays_dense(layer)
         }
         if sum(stuck.values()) > needed / 10:
             largest = max(stuck, key=stuck.__getitem__)

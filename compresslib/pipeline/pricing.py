@@ -10,7 +10,7 @@ import torch
 from torch import Generator, Tensor, nn
 
 from ..quantize.pq import Quantized
-from .batches import device_of, main_outputs, samples_in
+from ..train.batches import device_of, main_outputs, samples_in
 from .calibration import Calibration
 from .layers import Layer, apply_weight, output_rows
 from .survey import hooked

@@ -1,11 +1,10 @@
 """Turns the steps of a job into one fraction, from which a caller can estimate the time left."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from dataclasses import dataclass
 
+from ..train.loop import Callback
 from .layers import Layer
-
-Callback = Callable[[str, float], None]
 
 
 @dataclass

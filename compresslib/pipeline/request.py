@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from ..quantize.methods import Method
-from .batches import Forward
+from ..train.batches import Forward
 from .progress import Callback
 from .rules import Rules
 from .sizes import parse_size

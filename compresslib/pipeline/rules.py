@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from ..quantize.methods import PQ, Method
+from ..quantize.methods import Dense, Method
 from .layers import names_by_module
 
 Rules = Mapping[Any, Method]
@@ -50,7 +50,8 @@ def match_rules(model: nn.Module, rules: Rules) -> dict[nn.Module, Method]:
             hints = wider or get_close_matches(str(key), known, 1)
             hint = f"; did you mean {hints[0]!r}?" if hints else ""
             raise ValueError(f"the rule {key!r} matches the whole name or type of no layer{hint}")
-        if isinstance(method, PQ) and not any(p.dim() > 1 for m in matches for p in m.parameters()):
+        matrices = any(p.dim() > 1 for m in matches for p in m.parameters())
+        if not (matrices or isinstance(method, Dense)):
             raise ValueError(f"the rule {key!r} asks for {method}, but matches no weight matrix")
         for module, strength in matches.items():
             if module not in best or strength > best[module][0]:

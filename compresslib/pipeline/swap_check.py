@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from ..nn.swap import copy_with
-from .batches import device_of, main_outputs, samples_in
+from ..train.batches import device_of, main_outputs, samples_in
 from .calibration import Calibration
 from .isolation import reseed
 from .layers import Layer

@@ -9,7 +9,7 @@ from ..quantize.allocation import BLOCK_ALIGNMENT
 from ..quantize.methods import PQ
 from ..quantize.objective import Objective
 from ..quantize.pq import Quantized, quantize
-from .batches import samples_in
+from ..train.batches import samples_in
 from .calibration import Calibration
 from .layers import Layer
 from .pricing import price

@@ -11,7 +11,8 @@ from torch import Tensor, nn
 
 from ..quantize.moments import Moments, segment_width
 from ..quantize.objective import Objective, objective_from
-from .batches import samples_in, size_of
+from ..train.batches import samples_in
+from .batches import size_of
 from .calibration import Calibration
 from .layers import Layer, input_rows, output_rows, pick_positions
 from .survey import hooked

@@ -80,4 +80,4 @@ class Dense:
         return "dense" if self.dtype is None else f"dense {str(self.dtype).removeprefix('torch.')}"
 
 
-Method = PQ | Dense
+Method = PQ | Binary | Dense

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..nn.layer import CompressedLayer
+from ..nn.layer import CompressedLayer, Conv2dShell
 from ..nn.notes import set_note
 from ..nn.swap import adds_behaviour, compressed_type, replace, twin_of
 from ..quantize.methods import code_bits
@@ -58,6 +58,7 @@ def _device_of(tensor: Tensor) -> torch.device:
 def _twins(manifest: Manifest, model: nn.Module) -> dict[nn.Module, CompressedLayer]:
     """An empty compressed layer for each that the file holds, by the layer that it will replace."""
     modules, twins = dict(model.named_modules()), {}
+    channels_last = {e.names[0].rpartition(".")[0] for e in manifest.tensors if e.channels_last}
     for name, spec in manifest.layers.items():
         layer = modules.get(name)
         kind = None if layer is None else compressed_type(layer, spec.representation)
@@ -68,7 +69,9 @@ def _twins(manifest: Manifest, model: nn.Module) -> dict[nn.Module, CompressedLa
             raise ValueError(f"{name!r} is a {type(layer).__name__}, whose behaviour would be lost")
         if (options := plain_options(kind.options_of(layer))) != spec.options:
             raise ValueError(f"{name!r} has {spec.options} in the file, and {options} in the model")
-        twins[layer] = twin_of(layer, spec.representation, spec.settings, "meta", None)
+        twin = twins[layer] = twin_of(layer, spec.representation, spec.settings, "meta", None)
+        if isinstance(twin, Conv2dShell):
+            twin.channels_last = name in channels_last
     return twins
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..nn.layer import CompressedLayer
+from ..nn.layer import CompressedLayer, Conv2dShell
 from ..nn.notes import Note, note_of
 from ..quantize.methods import PQ, Binary, code_bits
 from .bits import packed_bytes
@@ -174,6 +174,7 @@ def describe(model: nn.Module) -> tuple[Manifest, list[Tensor | CompressedLayer]
         if (layer := owners.get(id(tensor))) and layer.coding:
             entry.shape, entry.stored = list(layer.coding.shape), code_bits(layer.coding.levels)
             entry.resident_bytes = tensor.nbytes
+            entry.channels_last = isinstance(layer, Conv2dShell) and layer.channels_last
         else:
             narrow = precision.get(id(tensor))
             if narrow and not tensor.is_meta and torch.equal(tensor.to(narrow).to(tensor), tensor):

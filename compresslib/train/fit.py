@@ -1,0 +1,136 @@
+"""Training on labels."""
+
+import inspect
+from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+from torch.optim import Optimizer
+
+from .batches import Forward, call, classes_last, device_of, inputs_of, main_outputs, map_tensors
+from .loop import Callback, History, Loop, Settings, cosine
+
+_DEFAULT_LR = 1e-3
+Criterion = Callable[[Any, Any], Tensor]
+
+
+def _takes_labels(model: nn.Module) -> bool:
+    """Looks through wrappers such as `torch.compile` and DistributedDataParallel."""
+    if "labels" in inspect.signature(model.forward).parameters:
+        return True
+    inner = model._modules.get("_orig_mod", model._modules.get("module"))
+    return inner is not None and _takes_labels(inner)
+
+
+def _labels_of(batch: Any) -> Any:
+    if isinstance(batch, Mapping) and "labels" in batch:
+        return batch["labels"]
+    if isinstance(batch, tuple | list) and len(batch) > 1:
+        return batch[1]
+    raise ValueError(
+        "fit needs labels: (input, label) pairs, dicts with 'labels', or a forward that returns "
+        "the loss"
+    )
+
+
+def _are_probabilities(labels: Tensor) -> bool:
+    """Cross-entropy would take a regression's targets too, and learn nonsense."""
+    return bool((labels >= 0).all() & ((labels.sum(-1) - 1).abs() < 0.02).all())
+
+
+def _cross_entropy(output: Any, labels: Tensor) -> Tensor:
+    found = [output] if isinstance(output, Tensor) else main_outputs(output)
+    if not found or found[0].dim() < 2 or (logits := classes_last(found[0])).shape[-1] < 2:
+        raise ValueError("the model's output has no classes, so pass loss=, such as F.mse_loss")
+    if labels.is_floating_point():
+        labels = classes_last(labels)
+        fits = labels.shape == logits.shape and _are_probabilities(labels)
+    else:
+        fits = labels.shape == logits.shape[:-1]
+    if not fits:
+        raise ValueError(
+            f"labels of shape {tuple(labels.shape)} are neither classes nor probabilities for an "
+            f"output of shape {tuple(found[0].shape)}; for other targets pass loss="
+        )
+    if logits.dim() > 2:
+        logits, labels = logits.flatten(0, -2), labels.flatten(0, logits.dim() - 2)
+    return F.cross_entropy(logits, labels if labels.is_floating_point() else labels.long())
+
+
+class _Supervised:
+    """The loss of a batch."""
+
+    def __init__(self, model: nn.Module, loss: Criterion | None, forward: Forward | None) -> None:
+        self._model, self._loss, self._forward = model, loss, forward
+        self._device = device_of(model)
+
+    @cached_property
+    def _passes_labels(self) -> bool:
+        return _takes_labels(self._model)
+
+    def __call__(self, batch: Any) -> Tensor:
+        if self._forward:
+            output = self._forward(self._model, batch)
+        else:
+            inputs = inputs_of(batch)
+            if isinstance(batch, Mapping) and not self._passes_labels:
+                inputs.pop("labels", None)
+            output = call(self._model, inputs, self._device)
+        if self._loss is None and (self._forward or isinstance(batch, Mapping)):
+            # Only the model knows how its labels line up: a language model shifts them.
+            own = output.get("loss") if isinstance(output, Mapping) else output
+            own = getattr(own, "loss", own)
+            if isinstance(own, Tensor) and own.dim() == 0:
+                return own
+        labels = _labels_of(batch)
+        if isinstance(labels, Tensor):
+            labels = labels.to(self._device)
+        else:
+            labels = map_tensors(lambda tensor: tensor.to(self._device), labels)
+        return (self._loss or _cross_entropy)(output, labels)
+
+
+def fit(
+    model: nn.Module,
+    batches: Iterable[Any],
+    *,
+    epochs: int = 1,
+    lr: float | None = None,
+    loss: Criterion | None = None,
+    forward: Forward | None = None,
+    optimizer: Optimizer | None = None,
+    schedule: Callable[[float], float] | None = cosine,
+    accumulate: int = 1,
+    autocast: torch.dtype | None = None,
+    progress: Callback | None = None,
+    after_epoch: Callable[[History], None] | None = None,
+) -> History:
+    """Train any model in place. It ends in the modes that it came in, and is not frozen.
+
+    Args:
+        batches: (input, label) pairs, or dicts of keyword arguments with "labels". A generator is
+            kept in memory if it has to be read more than once.
+        lr: The rate of the default optimizer, Adam; 0.001 if not given.
+        loss: `loss(output, labels)`. By default the model's own, or else cross-entropy.
+        forward: `forward(model, batch)` returns the output or the loss, for any other batch.
+        optimizer: Any torch optimizer whose step needs no closure, in place of Adam.
+        schedule: The factor on the rates, from the fraction of the run that is done.
+        accumulate: How many batches' gradients are averaged for each step.
+        autocast: `torch.bfloat16`, or `torch.float16`, which brings loss scaling with it.
+        progress: Called with the current step and the fraction of the job that is done.
+        after_epoch: Called with the history so far.
+    """
+    settings = Settings(
+        epochs=epochs,
+        lr=lr,
+        optimizer=optimizer,
+        schedule=schedule,
+        accumulate=accumulate,
+        autocast=autocast,
+        progress=progress,
+        after_epoch=after_epoch,
+    )
+    return Loop(model, _Supervised(model, loss, forward), settings, _DEFAULT_LR).run(batches)
