@@ -43,3 +43,10 @@ def seeded():
 def device(request):
     """One set of cases for the CPU tiers, the emulator (which poses as the CPU) and a GPU."""
     return request.param
+
+
+@pytest.fixture
+def natively(request):
+    """For cases that every CPU tier should run, but that are too large to emulate."""
+    if request.config.getoption("--emulator"):
+        pytest.skip("too large for the emulator")

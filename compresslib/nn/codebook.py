@@ -4,9 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from .. import ops
+from ..ops._window import make_window
+from ..ops.codebook import convolve
 from ..quantize.methods import CODEBOOK_DTYPE, PQ, SCALE_DTYPE
 from .layer import Coding, CompressedLayer, Conv2dShell, LinearShell
 from .notes import annotate, freeze
@@ -101,13 +102,13 @@ class CodebookConv2d(CodebookLayer, Conv2dShell):
 
     def forward(self, input: Tensor) -> Tensor:
         input, padding = self._padded(input)
-        if input.dim() >= 3 and input.stride(-3) == 1:
-            # Channels-last: decoding in that order saves torch a transposing copy.
-            rows, channels, height, width = self.weight_shape
-            flat = ops.codebook_decode(
-                self.codes, self.codebook, self.scales, self.columns, taps=height * width
-            )
-            weight = flat.view(rows, height, width, channels).permute(0, 3, 1, 2)
-        else:
-            weight = self.weight
-        return F.conv2d(input, weight, self.bias, self.stride, padding, self.dilation, self.groups)
+        window = make_window(self.kernel_size, self.stride, padding, self.dilation, self.groups)
+        weight = self.codes, self.codebook, self.scales
+        return convolve(
+            input,
+            weight,
+            self.weight_shape,
+            self.bias,
+            window,
+            self.channels_last,
+        )

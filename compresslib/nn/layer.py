@@ -119,6 +119,7 @@ class Conv2dShell(CompressedLayer):
         "padding_mode",
     )
 
+    kernel_size: tuple[int, int]
     stride: tuple[int, int]
     padding: str | tuple[int, int]
     dilation: tuple[int, int]

@@ -9,7 +9,14 @@ from .binary import (
     pack_signs,
     unpack_signs,
 )
-from .codebook import codebook_decode, codebook_gradient, codebook_linear, pack_codes, unpack_codes
+from .codebook import (
+    codebook_conv2d,
+    codebook_decode,
+    codebook_gradient,
+    codebook_linear,
+    pack_codes,
+    unpack_codes,
+)
 from .kl import distill_kl
 
 __all__ = [
@@ -20,6 +27,7 @@ __all__ = [
     "binary_linear",
     "binary_sign",
     "cluster_sums",
+    "codebook_conv2d",
     "codebook_decode",
     "codebook_gradient",
     "codebook_linear",

@@ -24,6 +24,9 @@ class Window(NamedTuple):
     def reach(self, axis: int) -> int:
         return self.dilation[axis] * (self.kernel[axis] - 1) + 1
 
+    def weight_shape(self, images: Tensor, outputs: int) -> tuple[int, ...]:
+        return outputs, images.shape[1] // self.groups, *self.kernel
+
     def check(self, shape: Sequence[int], weight_shape: Sequence[int]) -> None:
         """Refuse an input of this shape, batched or not, unless it fits the weight."""
         groups = self.groups
@@ -83,12 +86,13 @@ def _pair(value: int | Sequence[int], name: str, least: int) -> list[int]:
 
 
 def make_window(
-    kernel: Sequence[int],
+    kernel: int | Sequence[int],
     stride: int | Sequence[int],
     padding: int | Sequence[int] | str,
     dilation: int | Sequence[int],
     groups: int,
 ) -> Window:
+    kernel = _pair(kernel, "kernel_size", 1)
     strides, dilations = _pair(stride, "stride", 1), _pair(dilation, "dilation", 1)
     if not isinstance(padding, str):
         sides = _pair(padding, "padding", 0) * 2
@@ -102,10 +106,9 @@ def make_window(
             f"padding must be sizes, 'valid' or, with a stride of 1, 'same'; "
             f"not {padding!r} with a stride of {stride}"
         )
-    return Window(list(kernel), strides, sides, dilations, groups)
+    return Window(kernel, strides, sides, dilations, groups)
 
 
 def is_channels_last(images: Tensor) -> bool:
-    return images.stride(1) < images.stride(3) or (
-        images.stride(1) == 1 and not images.is_contiguous()
-    )
+    _, channel, _, pixel = images.stride()
+    return channel < pixel or (channel == 1 and not images.is_contiguous())

@@ -1,76 +1,39 @@
 """Products with a weight that is held as `scales[:, None] * codebook[codes]`."""
 
+import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
-from torch.nn import functional as F
 
 from ._codebook_layout import check_codes, pack_codes, unpack_codes
-from ._registry import NATIVE_DTYPES, check_floating, check_same_device, define
+from ._codebook_reference import (
+    conv2d_op,
+    conv2d_reference,
+    decode_op,
+    decode_reference,
+    gradient_op,
+    gradient_reference,
+    linear_op,
+    linear_reference,
+    memory_format,
+)
+from ._registry import NATIVE_DTYPES, check_floating, check_same_device
+from ._window import Window, is_channels_last, make_window
 
-__all__ = ["codebook_decode", "codebook_gradient", "codebook_linear", "pack_codes", "unpack_codes"]
+__all__ = [
+    "codebook_conv2d",
+    "codebook_decode",
+    "codebook_gradient",
+    "codebook_linear",
+    "pack_codes",
+    "unpack_codes",
+]
 
 # In the order of csrc/api/codebook.h.
-PATHS = {"fastest": 0, "table": 1, "fused": 2, "library": 3}
-
-
-def _indices(codes: Tensor, codebook: Tensor, scales: Tensor, columns: int) -> Tensor:
-    centroids, block = codebook.shape
-    return unpack_codes(codes, centroids, scales.shape[0], -(-columns // block))
-
-
-def _decode_reference(
-    codes: Tensor, codebook: Tensor, scales: Tensor, columns: int, taps: int = 1
-) -> Tensor:
-    blocks = F.embedding(_indices(codes, codebook, scales, columns), codebook)
-    dense = blocks.flatten(1)[:, :columns] * scales[:, None]
-    return dense.unflatten(1, (columns // taps, taps)).transpose(1, 2).flatten(1).contiguous()
-
-
-def _gradient_reference(
-    gradient: Tensor, codes: Tensor, codebook: Tensor, scales: Tensor
-) -> tuple[Tensor, Tensor]:
-    indices = _indices(codes, codebook, scales, gradient.shape[1])
-    blocks, block = indices.shape[1], codebook.shape[1]
-    padded = F.pad(gradient, (0, blocks * block - gradient.shape[1])).unflatten(1, (blocks, block))
-    padded = padded.to(torch.promote_types(gradient.dtype, torch.float32))
-    terms = (padded * scales[:, None, None]).flatten(0, 1)
-    of_codebook = terms.new_zeros(codebook.shape).index_add(0, indices.flatten(), terms)
-    of_scales = (padded * F.embedding(indices, codebook)).sum((1, 2))
-    return of_codebook.to(codebook.dtype), of_scales.to(scales.dtype)
-
-
-def _linear_reference(
-    input: Tensor, codes: Tensor, codebook: Tensor, scales: Tensor, bias: Tensor | None, path: int
-) -> Tensor:
-    return F.linear(input, _decode_reference(codes, codebook, scales, input.shape[-1]), bias)
-
-
-_decode_op = define(
-    "codebook_decode(Tensor codes, Tensor codebook, Tensor scales, SymInt columns, int taps)"
-    " -> Tensor",
-    _decode_reference,
-    lambda codes, codebook, scales, columns, taps: codebook.new_empty(scales.shape[0], columns),
-)
-_gradient_op = define(
-    "codebook_gradient(Tensor gradient, Tensor codes, Tensor codebook, Tensor scales)"
-    " -> (Tensor, Tensor)",
-    _gradient_reference,
-    lambda gradient, codes, codebook, scales: (
-        torch.empty_like(codebook),
-        torch.empty_like(scales),
-    ),
-)
-_linear_op = define(
-    "codebook_linear(Tensor input, Tensor codes, Tensor codebook, Tensor scales, Tensor? bias,"
-    " int path) -> Tensor",
-    _linear_reference,
-    lambda input, codes, codebook, scales, bias, path: input.new_empty(
-        *input.shape[:-1], scales.shape[0]
-    ),
-)
+PATHS = {"fastest": 0, "table": 1, "fused": 2, "library": 3, "winograd": 4}
 
 
 def _needs_reference(codebook: Tensor) -> bool:
@@ -123,8 +86,8 @@ def codebook_gradient(
     codes, codebook, scales = _checked_weight(codes, codebook, scales, gradient.shape[1])
     gradient = gradient.to(codebook.dtype).contiguous()
     if _needs_reference(codebook) or _needs_gradient(gradient, codebook, scales):
-        return _gradient_reference(gradient, codes, codebook, scales)
-    return _gradient_op(gradient, codes, codebook, scales)
+        return gradient_reference(gradient, codes, codebook, scales)
+    return gradient_op(gradient, codes, codebook, scales)
 
 
 class _Decode(torch.autograd.Function):
@@ -134,7 +97,7 @@ class _Decode(torch.autograd.Function):
     ) -> Tensor:
         ctx.save_for_backward(codes, codebook, scales)
         ctx.taps = taps
-        return _decode_op(codes, codebook, scales, columns, taps)
+        return decode_op(codes, codebook, scales, columns, taps)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
@@ -155,18 +118,25 @@ def codebook_decode(
         raise ValueError(f"{taps} taps do not divide {columns} columns")
     codes, codebook, scales = _checked_weight(codes, codebook, scales, columns)
     if _needs_reference(codebook):
-        return _decode_reference(codes, codebook, scales, columns, taps)
-    decode = _Decode.apply if _needs_gradient(codebook, scales) else _decode_op
+        return decode_reference(codes, codebook, scales, columns, taps)
+    decode = _Decode.apply if _needs_gradient(codebook, scales) else decode_op
     return decode(codes, codebook, scales, columns, taps)
 
 
-def _linear(
-    input: Tensor, codes: Tensor, codebook: Tensor, scales: Tensor, bias: Tensor | None, path: int
+def _multiply(
+    input: Tensor,
+    codes: Tensor,
+    codebook: Tensor,
+    scales: Tensor,
+    bias: Tensor | None,
+    *options: Any,
 ) -> Tensor:
+    """`options` are the rest of either op's arguments; the linear one has only the path."""
     dtype = input.dtype
     if codebook.dtype != dtype:
         codebook, scales = codebook.to(dtype), scales.to(dtype)
-    return _linear_op(input, codes, codebook, scales, bias, path)
+    op = linear_op if len(options) == 1 else conv2d_op
+    return op(input, codes, codebook, scales, bias, *options)
 
 
 class _Linear(torch.autograd.Function):
@@ -188,7 +158,7 @@ class _Linear(torch.autograd.Function):
         ctx.columns = input.shape[-1]
         trains_weight = codebook.requires_grad or scales.requires_grad
         ctx.save_for_backward(input if trains_weight else None, codes, codebook, scales)
-        return _linear(input, codes, codebook, scales, bias, path)
+        return _multiply(input, codes, codebook, scales, bias, path)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
@@ -209,6 +179,44 @@ class _Linear(torch.autograd.Function):
         return of_input, None, of_codebook, of_scales, of_bias, None
 
 
+class _Conv2d(torch.autograd.Function):
+    """As `_Linear`."""
+
+    @staticmethod
+    def forward(
+        ctx: Any,
+        input: Tensor,
+        codes: Tensor,
+        codebook: Tensor,
+        scales: Tensor,
+        bias: Tensor | None,
+        window: Window,
+        channels_last: bool,
+        path: int,
+    ) -> Tensor:
+        ctx.window, ctx.channels_last = window, channels_last
+        ctx.save_for_backward(input, codes, codebook, scales)
+        return _multiply(input, codes, codebook, scales, bias, *window, channels_last, path)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
+        input, codes, codebook, scales = ctx.saved_tensors
+        rows, channels, height, width = shape = ctx.window.weight_shape(input, scales.shape[0])
+        cast = codes, codebook.to(input.dtype), scales.to(input.dtype), math.prod(shape[1:])
+        if ctx.channels_last:
+            flat = codebook_decode(*cast, taps=height * width)
+            dense = flat.view(rows, height, width, channels).permute(0, 3, 1, 2)
+        else:
+            dense = codebook_decode(*cast).view(shape)
+        needs = ctx.needs_input_grad
+        wanted = needs[0], needs[2] or needs[3], needs[4]
+        of_input, of_dense, of_bias = ctx.window.gradients(gradient, input, dense, wanted)
+        of_codebook = of_scales = None
+        if wanted[1]:
+            of_codebook, of_scales = codebook_gradient(of_dense.flatten(1), codes, codebook, scales)
+        return of_input, None, of_codebook, of_scales, of_bias, None, None, None
+
+
 def _autocast_dtype(input: Tensor) -> torch.dtype | None:
     # The first test is the cheap one, and usually the only one.
     if not torch._C._is_any_autocast_enabled() or input.dtype == torch.float64:
@@ -216,6 +224,61 @@ def _autocast_dtype(input: Tensor) -> torch.dtype | None:
     device = input.device.type
     enabled = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
     return torch.get_autocast_dtype(device) if enabled else None
+
+
+def _try_directly(
+    op: Any,
+    input: Tensor,
+    codes: Tensor,
+    codebook: Tensor,
+    scales: Tensor,
+    bias: Tensor | None,
+    *options: Any,
+) -> Tensor | None:
+    """The op's output, in plain inference. The op checks its operands far faster than Python can.
+
+    If it objects, the caller's long way round puts them in order or names what is wrong.
+    """
+    if (
+        torch.compiler.is_compiling()
+        or torch._C._is_any_autocast_enabled()
+        or _needs_reference(codebook)
+        or _needs_gradient(input, codebook, scales, bias)
+    ):
+        return None
+    try:
+        output: Tensor = op(input, codes, codebook, scales, bias, *options)
+    except (RuntimeError, IndexError):
+        return None
+    return None if output.is_meta else output  # nothing has checked those
+
+
+def _path_number(path: str) -> int:
+    if path not in PATHS:
+        raise ValueError(f"path is {path!r}; choose from {', '.join(PATHS)}")
+    return PATHS[path]
+
+
+def _checked_operands(
+    input: Tensor, codebook: Tensor, scales: Tensor, bias: Tensor | None
+) -> tuple[Tensor, Tensor | None]:
+    """The input and the bias, in the dtype of the output."""
+    device = codebook.device
+    if input.device != device or (bias is not None and bias.device != device):
+        check_same_device(input=input, codebook=codebook, bias=bias)
+    if (dtype := _autocast_dtype(input)) is not None:
+        check_floating(input=input)
+        input, bias = input.to(dtype), None if bias is None else bias.to(dtype)
+    elif input.dtype != codebook.dtype:
+        raise TypeError(f"input is {input.dtype}, but the codebook is {codebook.dtype}")
+    if bias is not None:
+        if bias.shape != scales.shape or bias.dtype != input.dtype:
+            raise ValueError(
+                f"bias must be {input.dtype} of shape {tuple(scales.shape)}, "
+                f"not {bias.dtype} of shape {tuple(bias.shape)}"
+            )
+        bias = bias.contiguous()
+    return input, bias
 
 
 def codebook_linear(
@@ -232,36 +295,82 @@ def codebook_linear(
     `path` is for measurements: "table", "fused" or "library" overrides the choice of kernel. One
     that cannot serve the shape gives way to another.
     """
-    if path not in PATHS:
-        raise ValueError(f"path is {path!r}; choose from {', '.join(PATHS)}")
+    input, number = input.contiguous(), _path_number(path)
+    output = _try_directly(linear_op, input, codes, codebook, scales, bias, number)
+    if output is not None:
+        return output
     if not input.dim():
         raise ValueError("input must have shape (..., columns), not ()")
     codes, codebook, scales = _checked_weight(codes, codebook, scales, input.shape[-1])
-    device = codes.device
-    if input.device != device or (bias is not None and bias.device != device):
-        check_same_device(input=input, codebook=codebook, bias=bias)
-    if (dtype := _autocast_dtype(input)) is not None:
-        check_floating(input=input)
-        input, bias = input.to(dtype), None if bias is None else bias.to(dtype)
-    elif input.dtype != codebook.dtype:
-        raise TypeError(f"input is {input.dtype}, but the codebook is {codebook.dtype}")
-    if bias is not None:
-        if bias.shape != scales.shape or bias.dtype != input.dtype:
-            raise ValueError(
-                f"bias must be {input.dtype} of shape {tuple(scales.shape)}, "
-                f"not {bias.dtype} of shape {tuple(bias.shape)}"
-            )
-        bias = bias.contiguous()
+    input, bias = _checked_operands(input, codebook, scales, bias)
     if _needs_reference(codebook):
-        return _linear_reference(input, codes, codebook, scales, bias, PATHS[path])
-    linear = _Linear.apply if _needs_gradient(input, codebook, scales, bias) else _linear
-    return linear(input.contiguous(), codes, codebook, scales, bias, PATHS[path])
+        return linear_reference(input, codes, codebook, scales, bias, number)
+    linear = _Linear.apply if _needs_gradient(input, codebook, scales, bias) else _multiply
+    return linear(input, codes, codebook, scales, bias, number)
+
+
+def convolve(
+    input: Tensor,
+    weight: tuple[Tensor, Tensor, Tensor],
+    shape: Sequence[int],
+    bias: Tensor | None,
+    window: Window,
+    channels_last: bool,
+    path: int = 0,
+) -> Tensor:
+    """With the codes, codebook and scales of a weight of this shape.
+
+    The output is channels-last if the input is, or if `channels_last` says so.
+    """
+    size = input.shape
+    if len(size) != 4 or size[1] != shape[1] * window.groups:
+        window.check(size, shape)
+        return convolve(input[None], weight, shape, bias, window, channels_last, path)[0]
+    channels_last = channels_last or is_channels_last(input)
+    input = input.contiguous(memory_format=memory_format(channels_last))
+    options = *window, channels_last, path
+    if (output := _try_directly(conv2d_op, input, *weight, bias, *options)) is not None:
+        return output
+    window.check(size, shape)
+    codes, codebook, scales = weight = _checked_weight(*weight, math.prod(shape[1:]))
+    input, bias = _checked_operands(input, codebook, scales, bias)
+    if _needs_reference(codebook):
+        return conv2d_reference(input, *weight, bias, *options)
+    if _needs_gradient(input, codebook, scales, bias):
+        return _Conv2d.apply(input, *weight, bias, window, channels_last, path)
+    return _multiply(input, codes, codebook, scales, bias, *options)
+
+
+def codebook_conv2d(
+    input: Tensor,
+    codes: Tensor,
+    codebook: Tensor,
+    scales: Tensor,
+    kernel_size: int | Sequence[int],
+    bias: Tensor | None = None,
+    stride: int | Sequence[int] = 1,
+    padding: int | Sequence[int] | str = 0,
+    dilation: int | Sequence[int] = 1,
+    groups: int = 1,
+    *,
+    path: str = "fastest",
+) -> Tensor:
+    """`F.conv2d` with the decoded weight, whose rows run over (channel, kernel y, kernel x).
+
+    The output keeps the input's memory format. `path` is as in `codebook_linear`, and may also be
+    "winograd".
+    """
+    window = make_window(kernel_size, stride, padding, dilation, groups)
+    channels = input.shape[-3] // max(groups, 1) if input.dim() > 2 else 0
+    shape = scales.numel(), channels, *window.kernel
+    weight = codes, codebook, scales
+    return convolve(input, weight, shape, bias, window, False, _path_number(path))
 
 
 def self_check(device: torch.device) -> None:
     """Compare each kernel with its reference in float64."""
     generator = torch.Generator().manual_seed(0)
-    rows, columns = 70, 150
+    rows, columns, window = 70, 153, make_window(3, 1, 1, 1, 1)
 
     def normal(*shape: int) -> Tensor:
         return torch.randn(shape, generator=generator)
@@ -276,11 +385,16 @@ def self_check(device: torch.device) -> None:
         codebook, scales = normal(centroids, block), normal(rows)
         exact = codes, codebook.double(), scales.double()
         weight = codes.to(device), codebook.to(device), scales.to(device)
-        dense = _decode_reference(*exact, columns)
+        dense = decode_reference(*exact, columns)
         compare(codebook_decode(*weight, columns), dense)
         input, gradient = normal(3, columns), normal(rows, columns)
+        images = normal(1, columns // 9, 5, 7)
+        convolved = window.convolve(images.double(), dense.view(rows, -1, 3, 3))
         for path in PATHS:
             compare(codebook_linear(input.to(device), *weight, path=path), input.double() @ dense.T)
-        expected = _gradient_reference(gradient.double(), *exact)
+        # Not the library's convolution, which on a GPU rounds to TF32.
+        for path in ("table", "fused", "winograd")[: 3 if device.type == "cpu" else 2]:
+            compare(codebook_conv2d(images.to(device), *weight, 3, padding=1, path=path), convolved)
+        expected = gradient_reference(gradient.double(), *exact)
         for pair in zip(codebook_gradient(gradient.to(device), *weight), expected, strict=True):
             compare(*pair)

@@ -7,7 +7,7 @@
 #include <algorithm>
 #include <bit>
 
-#include "api/context.h"
+#include "api/convolution.h"
 
 namespace compresslib::codebook {
 
@@ -68,9 +68,10 @@ struct Product {
 
 enum class Path {
   fastest,
-  table,    // looks up products of the input with the centroids
-  fused,    // decodes inside a matrix product
-  library,  // decodes, then calls torch's product
+  table,     // looks up products of the input with the centroids
+  fused,     // decodes inside a matrix product
+  library,   // decodes, then calls torch's product
+  winograd,  // decodes inside a 3x3 convolution that takes fewer multiplications
 };
 
 // Writes the (rows, columns) weight. With `taps` above 1, each row is read as a (channels, taps)
@@ -85,5 +86,9 @@ void gradient(Context&, const Weight&, const void* dense_gradient, void* codeboo
 // Returns false where the caller should take Path::library. A path that cannot serve the product
 // gives way to another.
 bool multiply(Context&, const Product&, Path);
+
+// The same for a convolution of one group. The product's batch is the output's pixels, and a row of
+// the weight runs over (channel, kernel y, kernel x).
+bool convolve(Context&, const Product&, const Convolution&, Path);
 
 }  // namespace compresslib::codebook

@@ -1,7 +1,6 @@
-// Decoding, its gradient, and the choice between the ways to multiply.
+// Decoding and its gradient.
 #include "cpu/codebook.h"
 
-#include <cmath>
 #include <numeric>
 #include <utility>
 
@@ -114,56 +113,21 @@ int rows_in_band(const Weight& weight, int64_t first_row) {
   return std::min<int64_t>(kBandRows, weight.rows - first_row);
 }
 
-// Multiply-adds that torch's own product does in a cycle, roughly.
-double library_rate(Dtype dtype) {
-#ifdef __AVX2__
-  if (dtype == Dtype::bfloat16 && __builtin_cpu_supports("avx512bf16")) return 64;
-  // MKL uses AVX-512 on Intel's processors alone.
-  if (dtype == Dtype::float32) return __builtin_cpu_is("intel") ? 2 * kLanes : 14;
-  return 4;
-#else
-  return dtype == Dtype::float32 ? 16 : 2;
-#endif
-}
-
-double library_cycles(const Product& product) {
-  const Weight& weight = product.weight;
-  const double values = double(weight.rows) * weight.columns;
-  // From this size malloc maps new pages each time, and touching them costs more than decoding.
-  const bool fresh_pages = values * (weight.dtype == Dtype::float32 ? 4 : 2) >= 32 << 20;
-  return values *
-         ((fresh_pages ? 8 : 0.8) + std::max(1., product.batch / library_rate(weight.dtype)));
-}
-
 }  // namespace
 
 void widen(Dtype dtype, const void* array, int64_t first, int64_t count, float* floats) {
   simd::with_format(dtype, [&]<class Format>(Format) {
-    const auto* source = static_cast<const typename Format::Bits*>(array) + first;
-    const auto convert = [&](int64_t done, int lanes) {
-      typename Format::Packed packed{};
-      std::memcpy(&packed, source + done, lanes * sizeof(*source));
-      const Floats values = Format::widen(packed);
-      std::memcpy(floats + done, &values, lanes * sizeof(float));
-    };
-    int64_t done = 0;
-    for (; done + kLanes <= count; done += kLanes) convert(done, kLanes);
-    if (done < count) convert(done, count % kLanes);
+    simd::widen_run<Format>(static_cast<const Format::Bits*>(array) + first, count, floats);
   });
 }
 
 void narrow(Dtype dtype, const float* floats, int64_t count, void* array, int64_t first) {
   simd::with_format(dtype, [&]<class Format>(Format) {
-    auto* target = static_cast<typename Format::Bits*>(array) + first;
-    const auto convert = [&](int64_t done, int lanes) {
-      Floats values{};
-      std::memcpy(&values, floats + done, lanes * sizeof(float));
-      const auto packed = Format::narrow(values);
-      std::memcpy(target + done, &packed, lanes * sizeof(*target));
-    };
-    int64_t done = 0;
-    for (; done + kLanes <= count; done += kLanes) convert(done, kLanes);
-    if (done < count) convert(done, count % kLanes);
+    auto* target = static_cast<Format::Bits*>(array) + first;
+    for (int64_t done = 0; done < count; done += kLanes) {
+      const Floats values = simd::load_as<simd::Single>(floats + done, count - done);
+      simd::store_as<Format>(target + done, values, count - done);
+    }
   });
 }
 
@@ -177,20 +141,28 @@ const float* as_floats(Context& context, Dtype dtype, const void* array, int64_t
 Entries::Entries(Context& context, const Weight& weight, int width)
     : count(weight.entries()),
       pitch(round_up(weight.unit_columns, width)),
-      values(context.scratch<float>(int64_t{count} * pitch)) {
-  const float* codebook =
-      as_floats(context, weight.dtype, weight.codebook, weight.centroids * weight.block);
-  if (pitch == weight.block && count == weight.centroids) {
-    std::copy_n(codebook, weight.centroids * pitch, values);
-    return;
-  }
-  std::fill_n(values, count * pitch, 0.f);
+      values(as_floats(context, weight.dtype, weight.codebook, weight.centroids * weight.block)) {
+  const bool aligned = reinterpret_cast<uintptr_t>(values) % 64 == 0;
+  if (pitch == weight.block && count == weight.centroids && aligned) return;
+  float* padded = context.scratch<float>(int64_t{count} * pitch);
+  std::fill_n(padded, count * pitch, 0.f);
   for (int entry = 0; entry < count; ++entry) {
     for (int place = 0; place < weight.codes_per_unit; ++place) {
-      std::copy_n(codebook + weight.centroid(entry, place) * weight.block, weight.block,
-                  values + entry * pitch + place * weight.block);
+      simd::widen_run<simd::Single>(values + weight.centroid(entry, place) * weight.block,
+                                    weight.block, padded + entry * pitch + place * weight.block);
     }
   }
+  values = padded;
+}
+
+Finish::Finish(Context& context, const Product& product) {
+  const Weight& weight = product.weight;
+  const int64_t rows = weight.tiles() * kTileRows;
+  scales = context.scratch<float>(2 * rows);
+  bias = scales + rows;
+  std::fill_n(scales, 2 * rows, 0.f);
+  widen(weight.dtype, weight.scales, 0, weight.rows, scales);
+  if (product.bias) widen(weight.dtype, product.bias, 0, weight.rows, bias);
 }
 
 void decode(Context& context, const Weight& weight, int taps, void* dense) {
@@ -275,20 +247,6 @@ void gradient(Context& context, const Weight& weight, const void* dense_gradient
     }
   }
   narrow(weight.dtype, result, weight.centroids * weight.block, codebook_gradient, 0);
-}
-
-bool multiply(Context& context, const Product& product, Path path) {
-  const double by_table = table_cycles(product);
-  if (path == Path::fastest) {
-    const double fused = fused_cycles(product),
-                 least = std::min({by_table, fused, library_cycles(product)});
-    path = least == by_table ? Path::table : least == fused ? Path::fused : Path::library;
-  }
-  if (path == Path::library) return false;
-  if (path == Path::fused || std::isinf(by_table) || !multiply_by_table(context, product)) {
-    multiply_fused(context, product);
-  }
-  return true;
 }
 
 }  // namespace compresslib::codebook

@@ -30,7 +30,21 @@ struct Entries {
   int64_t index(uint16_t unit) const { return unit & (count - 1); }
 
   int count, pitch;
-  float* values;
+  const float* values;
+};
+
+// Turns sums into outputs. The scales and the bias are padded with zeros to whole tiles.
+struct Finish {
+  Finish(Context&, const Product&);
+
+  Floats rows(int64_t first, Floats sums) const {
+    return simd::fma(sums, simd::load(scales + first), simd::load(bias + first));
+  }
+  Floats row(int64_t index, Floats sums) const {
+    return simd::fma(sums, simd::splat(scales[index]), simd::splat(bias[index]));
+  }
+
+  float *scales, *bias;
 };
 
 // Calls body(worker, begin, end) in parallel, on even shares of [0, count).
@@ -75,12 +89,10 @@ inline void write_outputs(const Product& product, const float* scales, const flo
          sample * product.weight.rows + first_row);
 }
 
-// Each path's estimate of its cycles on one core; infinite where it cannot serve.
+// Tables for one sample at a time: the cycles on one core, infinite where they cannot serve.
 double table_cycles(const Product&);
-double fused_cycles(const Product&);
 
 // False if it met a value that is not finite, which its integer tables cannot hold.
 bool multiply_by_table(Context&, const Product&);
-void multiply_fused(Context&, const Product&);
 
 }  // namespace compresslib::codebook

@@ -73,6 +73,56 @@ struct Format<Dtype::float16> {
 #endif
 };
 
+using Single = Format<Dtype::float32>;
+
+// A vector of the first `count` values, with zeros after them if they are too few.
+template <class Format>
+Floats load_as(const typename Format::Bits* source, int64_t count) {
+  typename Format::Packed packed{};
+  if (count >= kLanes) {
+    std::memcpy(&packed, source, sizeof(packed));
+#if defined(__AVX512F__)
+  } else if constexpr (sizeof(*source) == 4) {
+    packed = _mm512_maskz_loadu_ps((1 << count) - 1, source);
+  } else {
+    packed = Shorts(_mm256_maskz_loadu_epi16((1 << count) - 1, source));
+#else
+  } else {
+    for (int lane = 0; lane < kLanes; ++lane) {
+      if (lane < count) packed[lane] = source[lane];
+    }
+#endif
+  }
+  return Format::widen(packed);
+}
+
+// Stores no more than `count` of the values.
+template <class Format>
+void store_as(typename Format::Bits* target, Floats values, int64_t count) {
+  const typename Format::Packed packed = Format::narrow(values);
+  if (count >= kLanes) {
+    std::memcpy(target, &packed, sizeof(packed));
+#if defined(__AVX512F__)
+  } else if constexpr (sizeof(*target) == 4) {
+    _mm512_mask_storeu_ps(target, (1 << count) - 1, packed);
+  } else {
+    _mm256_mask_storeu_epi16(target, (1 << count) - 1, __m256i(packed));
+#else
+  } else {
+    for (int lane = 0; lane < kLanes; ++lane) {
+      if (lane < count) target[lane] = packed[lane];
+    }
+#endif
+  }
+}
+
+template <class Format>
+void widen_run(const typename Format::Bits* source, int64_t count, float* target) {
+  for (; count > 0; count -= kLanes, source += kLanes, target += kLanes) {
+    store_as<Single>(target, load_as<Format>(source, count), count);
+  }
+}
+
 // Calls body with the Format that dtype names.
 template <class Body>
 auto with_format(Dtype dtype, const Body& body) {

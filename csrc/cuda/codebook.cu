@@ -77,15 +77,6 @@ __global__ __launch_bounds__(kAddThreads) void add_splits_kernel(Product product
   write_output<Element>(product, sample, row, sum);
 }
 
-double library_cycles(const Card& card, const Product& product) {
-  const Weight& weight = product.weight;
-  const bool exact = weight.dtype == Dtype::float32;
-  const double values = double(weight.rows) * weight.columns / card.multiprocessors;
-  const double pass = values * (exact ? 4 : 2) / 12;
-  return 3 * kLaunchCycles + 1.2 * pass +
-         std::max(pass, values * product.batch / (exact ? 105 : 1600));
-}
-
 }  // namespace
 
 void decode(Context& context, const Weight& weight, int taps, void* dense) {
@@ -110,19 +101,30 @@ void add_splits(Context& context, const Product& product, const float* sums, int
   });
 }
 
-bool multiply(Context& context, const Product& product, Path path) {
+double library_cycles(const Card& card, const Product& product, bool convolution) {
+  const Weight& weight = product.weight;
+  const bool exact = weight.dtype == Dtype::float32;
+  const double values = double(weight.rows) * weight.columns / card.multiprocessors;
+  const double pass = values * (exact ? 4 : 2) / 12;
+  // By default torch runs float32 convolutions on the tensor cores, but not float32 products.
+  const double rate = !exact ? 1600 : convolution ? 800 : 105;
+  return 3 * kLaunchCycles + 1.2 * pass + std::max(pass, values * product.batch / rate);
+}
+
+Path choose_path(const Card& card, const Product& product, Path path, double by_library) {
   const auto allowed = [&](Path other) { return path == Path::fastest || path == other; };
-  const double table = allowed(Path::table) ? table_cycles(card(context), product) : INFINITY;
-  const double fused = allowed(Path::fused) ? fused_cycles(card(context), product) : INFINITY;
-  const double library = allowed(Path::library) ? library_cycles(card(context), product) : INFINITY;
-  if (table < std::min(fused, library)) {
-    multiply_by_table(context, product);
-  } else if (fused < library) {
-    multiply_fused(context, product);
-  } else {
-    return false;
-  }
-  return true;
+  const double table = allowed(Path::table) ? table_cycles(card, product) : INFINITY;
+  const double fused = allowed(Path::fused) ? fused_cycles(card, product) : INFINITY;
+  const double library = allowed(Path::library) ? by_library : INFINITY;
+  if (std::min(table, fused) >= library) return Path::library;
+  return table < fused ? Path::table : Path::fused;
+}
+
+bool multiply(Context& context, const Product& product, Path path) {
+  path = choose_path(card(context), product, path, library_cycles(card(context), product, false));
+  if (path == Path::table) multiply_by_table(context, product);
+  if (path == Path::fused) multiply_fused(context, product);
+  return path != Path::library;
 }
 
 }  // namespace compresslib::codebook

@@ -1,5 +1,7 @@
 #include "ops/backend.h"
 
+#include <sys/mman.h>
+
 #include <algorithm>
 #include <string>
 
@@ -21,6 +23,17 @@ int32_t device_type(const Tensor& tensor) {
   return type;
 }
 
+// A large block is often freshly mapped, and touching its small pages for the first time takes
+// longer than most kernels do.
+[[maybe_unused]] void ask_for_huge_pages(const Tensor& tensor) {
+  constexpr int64_t kHugePage = 2 << 20;
+  const int64_t bytes = tensor.numel() * tensor.element_size();
+  if (bytes < 2 * kHugePage) return;
+  const auto start = reinterpret_cast<intptr_t>(tensor.data_ptr());
+  const int64_t first = round_up(start, kHugePage), end = (start + bytes) / kHugePage * kHugePage;
+  madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);
+}
+
 }  // namespace
 
 Call::Call(const Tensor& anchor) : device_type_(device_type(anchor)) {
@@ -31,7 +44,8 @@ Call::Call(const Tensor& anchor) : device_type_(device_type(anchor)) {
 #endif
 }
 
-void Call::check(const Tensor& tensor, const char* name, ScalarType type, Shape shape) const {
+void Call::check(const Tensor& tensor, const char* name, ScalarType type, Shape shape,
+                 bool channels_last) const {
   STD_TORCH_CHECK(device_type(tensor) == device_type_ && tensor.get_device_index() == device, name,
                   " is on another device than the other arguments");
   STD_TORCH_CHECK(tensor.scalar_type() == type, name, " must be ", toString(type), ", not ",
@@ -39,24 +53,47 @@ void Call::check(const Tensor& tensor, const char* name, ScalarType type, Shape 
   const auto sizes = tensor.sizes();
   STD_TORCH_CHECK(std::equal(sizes.begin(), sizes.end(), shape.begin(), shape.end()), name,
                   " must have shape ", describe(shape), ", not ", describe(sizes));
-  STD_TORCH_CHECK(tensor.is_contiguous(), name, " must be contiguous");
+  if (!channels_last) {
+    STD_TORCH_CHECK(tensor.is_contiguous(), name, " must be contiguous");
+    return;
+  }
+  const std::vector<int64_t> strides = strides_of(shape, true);
+  for (size_t axis = 0; axis < sizes.size() && tensor.numel(); ++axis) {
+    STD_TORCH_CHECK(sizes[axis] == 1 || tensor.stride(axis) == strides[axis], name,
+                    " must be channels-last");
+  }
 }
 
-Tensor Call::empty(Shape shape, ScalarType type) const {
+Tensor Call::empty(Shape shape, ScalarType type, bool channels_last) const {
   // Straight to the allocator: the boxed new_empty takes as long as a small kernel.
-  std::vector<int64_t> strides(shape.size(), 1);
-  for (size_t axis = shape.size(); axis-- > 1;) {
-    strides[axis - 1] = strides[axis] * std::max<int64_t>(shape.begin()[axis], 1);
-  }
+  const std::vector<int64_t> strides = strides_of(shape, channels_last);
   const auto type_code = torch::stable::detail::to<int32_t>(torch::stable::detail::from(type));
   AtenTensorHandle handle;
   TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(shape.size(), shape.begin(), strides.data(),
                                                   type_code, device_type_, device, &handle));
-  return Tensor(handle);
+  Tensor tensor(handle);
+#ifndef COMPRESSLIB_CUDA
+  ask_for_huge_pages(tensor);
+#endif
+  return tensor;
 }
 
 void* Call::allocate(int64_t bytes) {
   return scratch_.emplace_back(empty({bytes}, ScalarType::Byte)).data_ptr();
+}
+
+std::vector<int64_t> strides_of(Shape shape, bool channels_last) {
+  std::vector<int64_t> strides(shape.size());
+  int64_t stride = 1;
+  const auto lay = [&](size_t axis) {
+    strides[axis] = stride;
+    stride *= std::max<int64_t>(shape.begin()[axis], 1);
+  };
+  if (channels_last) lay(1);
+  for (size_t axis = shape.size(); axis-- > 0;) {
+    if (!channels_last || axis != 1) lay(axis);
+  }
+  return strides;
 }
 
 Dtype floating_dtype(const Tensor& tensor, const char* name) {

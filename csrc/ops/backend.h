@@ -7,6 +7,7 @@
 #include <torch/csrc/stable/ops.h>
 #include <torch/csrc/stable/tensor.h>
 
+#include <array>
 #include <optional>
 #include <vector>
 
@@ -31,8 +32,9 @@ class Call final : public Context {
 
   // The data of a contiguous tensor of this device, type and shape; throws for any other.
   template <class T = void>
-  T* data(const Tensor& tensor, const char* name, ScalarType type, Shape shape) const {
-    check(tensor, name, type, shape);
+  T* data(const Tensor& tensor, const char* name, ScalarType type, Shape shape,
+          bool channels_last = false) const {
+    check(tensor, name, type, shape, channels_last);
     return static_cast<T*>(tensor.data_ptr());
   }
 
@@ -42,16 +44,28 @@ class Call final : public Context {
     return tensor ? data<T>(*tensor, name, type, shape) : nullptr;
   }
 
-  Tensor empty(Shape shape, ScalarType type) const;
+  Tensor empty(Shape shape, ScalarType type, bool channels_last = false) const;
 
  private:
-  void check(const Tensor& tensor, const char* name, ScalarType type, Shape shape) const;
+  void check(const Tensor& tensor, const char* name, ScalarType type, Shape shape,
+             bool channels_last) const;
   void* allocate(int64_t bytes) override;
 
   int32_t device_type_;
   std::optional<torch::stable::accelerator::DeviceGuard> guard_;
   std::vector<Tensor> scratch_;
 };
+
+// Of a contiguous tensor. With `channels_last`, the second axis is the innermost.
+std::vector<int64_t> strides_of(Shape shape, bool channels_last);
+
+// Calls the default overload of one of torch's ops, with all of its arguments.
+template <class... Arguments>
+Tensor call_torch(const char* name, const Arguments&... arguments) {
+  std::array stack{torch::stable::detail::from(arguments)...};
+  TORCH_ERROR_CODE_CHECK(torch_call_dispatcher(name, "", stack.data(), TORCH_ABI_VERSION));
+  return torch::stable::detail::to<Tensor>(stack[0]);
+}
 
 // Throws unless the tensor is float32, float16 or bfloat16.
 Dtype floating_dtype(const Tensor& tensor, const char* name);

@@ -1,9 +1,9 @@
 #include "api/codebook.h"
 
-#include <array>
+#include <algorithm>
 #include <tuple>
 
-#include "ops/backend.h"
+#include "ops/convolution.h"
 
 namespace compresslib::codebook {
 namespace {
@@ -40,14 +40,6 @@ Tensor decoded(Call& call, const Weight& weight, int taps, ScalarType type) {
   Tensor dense = call.empty({weight.rows, weight.columns}, type);
   if (dense.numel()) decode(call, weight, taps, dense.data_ptr());
   return dense;
-}
-
-Tensor library_linear(const Tensor& input, const Tensor& dense, const std::optional<Tensor>& bias) {
-  using torch::stable::detail::from;
-  std::array<StableIValue, 3> stack{from(input), from(dense), from(bias)};
-  TORCH_ERROR_CODE_CHECK(
-      torch_call_dispatcher("aten::linear", "", stack.data(), TORCH_ABI_VERSION));
-  return torch::stable::detail::to<Tensor>(stack[0]);
 }
 
 Tensor decode_op(Tensor codes, Tensor codebook, Tensor scales, int64_t columns, int64_t taps) {
@@ -90,7 +82,44 @@ Tensor linear_op(Tensor input, Tensor codes, Tensor codebook, Tensor scales,
                           output.data_ptr()};
     if (multiply(call, product, static_cast<Path>(path))) return output;
   }
-  return library_linear(input, decoded(call, weight, 1, type), bias);
+  return call_torch("aten::linear", input, decoded(call, weight, 1, type), bias);
+}
+
+// Input and output are (N, C, H, W), in the memory format that `channels_last` names.
+Tensor conv2d_op(Tensor input, Tensor codes, Tensor codebook, Tensor scales,
+                 std::optional<Tensor> bias, Integers kernel, Integers stride, Integers padding,
+                 Integers dilation, int64_t groups, bool channels_last, int64_t path) {
+  Call call(input);
+  const Convolution convolution = checked_convolution(input.sizes(), scales.numel(), kernel, stride,
+                                                      padding, dilation, groups, channels_last);
+  const Axis &y = convolution.y, &x = convolution.x;
+  codes = aligned(codes);
+  const Weight weight = checked_weight(call, codes, codebook, scales,
+                                       int64_t{convolution.channels} * convolution.taps());
+  const ScalarType type = codebook.scalar_type();
+  const void* input_data = call.data(input, "input", type, input.sizes(), channels_last);
+  const void* bias_data = call.data(bias, "bias", type, {weight.rows});
+  const Integers shape{convolution.images, weight.rows, y.outputs, x.outputs};
+  {
+    Tensor output = call.empty(shape, type, channels_last);
+    const Product product{weight, convolution.output_pixels(), input_data, bias_data,
+                          output.data_ptr()};
+    if (!output.numel()) return output;
+    if (groups == 1 && convolve(call, product, convolution, static_cast<Path>(path))) return output;
+  }
+  Tensor dense =
+      call.empty({weight.rows, convolution.channels, y.kernel, x.kernel}, type, channels_last);
+  decode(call, weight, channels_last ? convolution.taps() : 1, dense.data_ptr());
+  if (padding[0] != padding[2] || padding[1] != padding[3]) {
+    input = torch::stable::pad(input, {0, padding[3] - padding[1], 0, padding[2] - padding[0]});
+  }
+  padding.resize(2);
+  const Tensor result =
+      call_torch("aten::conv2d", input, dense, bias, stride, padding, dilation, groups);
+  // Torch reads the format from the strides, which say nothing where sizes are 1.
+  if (std::ranges::equal(result.strides(), strides_of(shape, channels_last))) return result;
+  Tensor output = call.empty(shape, type, channels_last);
+  return torch::stable::copy_(output, result);
 }
 
 }  // namespace
@@ -99,6 +128,7 @@ COMPRESSLIB_KERNELS(library) {
   library.impl("codebook_decode", TORCH_BOX(&decode_op));
   library.impl("codebook_gradient", TORCH_BOX(&gradient_op));
   library.impl("codebook_linear", TORCH_BOX(&linear_op));
+  library.impl("codebook_conv2d", TORCH_BOX(&conv2d_op));
 }
 
 }  // namespace compresslib::codebook

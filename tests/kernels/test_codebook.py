@@ -1,10 +1,8 @@
-from dataclasses import dataclass
-
 import pytest
 import torch
+from codebooks import DTYPES, FORMATS, KERNELS, assert_near, check_gradient, make_layer, unaligned
 from hypothesis import given
 from hypothesis import strategies as st
-from torch.autograd import forward_ad
 from torch.nn import functional as F
 
 from compresslib.ops import codebook as ops
@@ -15,65 +13,6 @@ from compresslib.ops.codebook import (
     pack_codes,
     unpack_codes,
 )
-
-TOLERANCE = {torch.float32: 3e-4, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
-DTYPES = list(TOLERANCE)
-KERNELS = ["table", "fused", "library"]
-# Each width of code, each way of cutting a unit into pieces, and tables too large to replicate.
-FORMATS = [
-    *[(1, 2), (1, 3), (1, 16), (1, 64), (2, 256), (2, 1024), (3, 8), (3, 100), (4, 256), (4, 4096)],
-    *[(6, 512), (8, 256), (9, 256), (12, 64), (16, 256), (18, 300), (32, 128), (8, 32768)],
-]
-
-
-@dataclass
-class Layer:
-    indices: torch.Tensor
-    codes: torch.Tensor
-    codebook: torch.Tensor
-    scales: torch.Tensor
-    bias: torch.Tensor
-    columns: int
-
-    @property
-    def weight(self):
-        return self.codes, self.codebook, self.scales
-
-    def dense(self):
-        blocks = self.codebook.double()[self.indices]
-        return blocks.flatten(1)[:, : self.columns] * self.scales.double()[:, None]
-
-    def input(self, *shape):
-        return torch.randn(*shape, self.columns).to(self.codebook)
-
-    def expected(self, input):
-        return F.linear(input.double(), self.dense(), self.bias.double())
-
-    def trainable(self):
-        return [tensor.requires_grad_() for tensor in (self.codebook, self.scales, self.bias)]
-
-    def __call__(self, input, path="fastest"):
-        return codebook_linear(input, *self.weight, self.bias, path=path)
-
-
-def make_layer(device, rows=70, columns=100, block=4, centroids=256, dtype=torch.float32):
-    indices = torch.randint(centroids, (rows, -(-columns // block))).to(device)
-    floats = torch.randn(centroids, block), torch.rand(rows) + 0.5, torch.randn(rows)
-    floats = [tensor.to(device, dtype) for tensor in floats]
-    return Layer(indices, pack_codes(indices, centroids), *floats, columns)
-
-
-def assert_near(actual, expected, tolerance=None):
-    """The worst error of each row is small beside that row's largest value."""
-    assert actual.shape == expected.shape
-    if expected.numel():
-        tolerance = tolerance or TOLERANCE[actual.dtype]
-        error = (actual.double() - expected).abs().amax(-1)
-        assert (error <= tolerance * expected.abs().amax(-1)).all(), error.max()
-
-
-def unaligned(tensor):
-    return tensor.new_empty(tensor.numel() + 1)[1:].view_as(tensor).copy_(tensor)
 
 
 @given(st.integers(0, 130), st.integers(0, 20), st.sampled_from([1, 2, 3, 5, 16, 17, 257, 32768]))
@@ -221,120 +160,6 @@ def test_damaged_codes_read_some_centroid(device, centroids):
     check_gradient(layer, layer.input(70))
 
 
-@pytest.mark.parametrize("taps", [4, 9])
-def test_channels_last_decoding(device, taps):
-    layer = make_layer(device, columns=21 * taps, block=6)
-    leaves = layer.trainable()[:2]
-    actual = codebook_decode(*layer.weight, layer.columns, taps=taps)
-    expected = layer.dense().view(70, 21, taps).transpose(1, 2).flatten(1)
-    assert_near(actual, expected)
-    gradient = layer.input(70)
-    gradients = torch.autograd.grad(actual, leaves, gradient)
-    for pair in zip(gradients, torch.autograd.grad(expected, leaves, gradient), strict=True):
-        torch.testing.assert_close(*pair, rtol=1e-4, atol=1e-4)
-
-
-def check_gradient(layer, gradient):
-    actual = codebook_gradient(gradient, *layer.weight)
-    layer.codebook, layer.scales = layer.codebook.double(), layer.scales.double()
-    leaves = layer.trainable()[:2]
-    expected = torch.autograd.grad(layer.dense(), leaves, gradient.double())
-    for ours, exact in zip(actual, expected, strict=True):
-        assert_near(ours.flatten(), exact.flatten(), 1e-5 if ours.dtype == torch.float32 else None)
-
-
-@pytest.mark.parametrize(("block", "centroids"), FORMATS)
-def test_gradient_of_every_format(device, block, centroids):
-    layer = make_layer(device, 67, 38 * block - block // 2, block, centroids, DTYPES[block % 3])
-    check_gradient(layer, layer.input(67))
-
-
-@pytest.mark.parametrize("size", [1e-25, 1.0, -1e25])
-def test_gradient_of_any_size_and_one_sign(device, size):
-    layer = make_layer(device, 33, 4200, 1, 2)
-    check_gradient(layer, layer.input(33).abs() * size)
-
-
-@pytest.mark.parametrize("bad", [torch.nan, torch.inf])
-def test_gradient_does_not_hide_overflow(device, bad):
-    layer = make_layer(device)
-    gradient = layer.input(70)
-    gradient[3, 5] = bad
-    of_codebook, of_scales = codebook_gradient(gradient, *layer.weight)
-    assert not of_codebook[layer.indices[3, 1], 1].isfinite()
-    assert (~of_scales.isfinite()).nonzero().tolist() == [[3]]
-
-
-@pytest.mark.slow
-def test_gradient_of_a_million_codes_repeats(device):
-    layer = make_layer(device, 1024, 1024, 1, 16)
-    gradient = layer.input(1024)
-    first, second = (codebook_gradient(gradient, *layer.weight) for _ in range(2))
-    torch.testing.assert_close(first, second, rtol=0, atol=0)
-    check_gradient(layer, gradient)
-
-
-@pytest.mark.parametrize("dtype", DTYPES)
-def test_backward(device, dtype):
-    layer = make_layer(device, columns=99, dtype=dtype)
-    input = layer.input(2, 3).requires_grad_()
-    leaves = [input, *layer.trainable()]
-    gradient = torch.randn(70).to(input).expand(2, 3, 70)
-    actual = torch.autograd.grad(layer(input), leaves, gradient)
-    expected = torch.autograd.grad(layer.expected(input), leaves, gradient.double())
-    for ours, exact in zip(actual, expected, strict=True):
-        assert_near(ours.flatten(), exact.flatten().double())
-
-
-def test_backward_holds_no_dense_weight(device):
-    layer = make_layer(device)
-    layer.trainable()
-    output = layer(layer.input(5).requires_grad_())
-    assert max(tensor.numel() for tensor in output.grad_fn.saved_tensors) < 70 * 100
-
-
-def test_second_derivatives(device):
-    layer = make_layer(device, 5, 7, 2, 4)
-    input = layer.input(3).requires_grad_()
-    leaves = [input, *layer.trainable()]
-
-    def second(output):
-        first = torch.autograd.grad(output.square().sum(), leaves, create_graph=True)
-        return torch.autograd.grad(sum(gradient.square().sum() for gradient in first), leaves)
-
-    for ours, exact in zip(second(layer(input)), second(layer.expected(input)), strict=True):
-        assert_near(ours.flatten(), exact.flatten().double())
-
-
-@pytest.mark.slow
-def test_transforms_and_forward_derivatives(device):
-    layer = make_layer(device, 5, 7, 2, 4)
-    input, tangent = layer.input(2)
-    assert_near(torch.func.jacrev(layer)(input), layer.dense())
-    with forward_ad.dual_level():
-        output = forward_ad.unpack_dual(layer(forward_ad.make_dual(input, tangent)))
-    assert_near(output.tangent, layer.dense() @ tangent.double())
-
-
-def test_gradcheck_in_float64(device):
-    layer = make_layer(device, 5, 7, 2, 4, torch.float64)
-    leaves = [layer.input(3).requires_grad_(), *layer.trainable()]
-    assert torch.autograd.gradcheck(lambda x, *rest: codebook_linear(x, layer.codes, *rest), leaves)
-
-
-def test_autocast(device):
-    layer = make_layer(device)
-    input = layer.input(3)
-    leaves = layer.trainable()
-    with torch.autocast(device, torch.bfloat16):
-        output = layer(input)
-    assert output.dtype == torch.bfloat16
-    assert_near(output, layer.expected(input))
-    expected = torch.autograd.grad(layer.expected(input).sum(), leaves)
-    for ours, exact in zip(torch.autograd.grad(output.sum(), leaves), expected, strict=True):
-        assert_near(ours.flatten(), exact.flatten(), TOLERANCE[torch.bfloat16])
-
-
 def test_meta_device():
     layer = make_layer("meta", centroids=8)
     assert layer(layer.input(2, 3)).shape == (2, 3, 70)
@@ -351,6 +176,8 @@ def test_errors_name_what_is_wrong(device):
         layer(input.half())
     with pytest.raises(ValueError, match="input is on meta"):
         layer(input.to("meta"))
+    with pytest.raises(ValueError, match="bias is on meta"):
+        codebook_linear(input, *layer.weight, layer.bias.to("meta"))
     with pytest.raises(ValueError, match=r"\(70,\).*\(69,\)"):
         codebook_linear(input, *layer.weight, layer.bias[1:])
     with pytest.raises(ValueError, match="to 16, outside 16 centroids"):
@@ -368,9 +195,9 @@ def test_self_check(device):
 @pytest.mark.slow
 def test_opcheck(device):
     layer = make_layer(device)
-    torch.library.opcheck(ops._decode_op, (*layer.weight, 100, 1))
-    torch.library.opcheck(ops._gradient_op, (layer.input(70), *layer.weight))
-    torch.library.opcheck(ops._linear_op, (layer.input(2, 3), *layer.weight, layer.bias, 0))
+    torch.library.opcheck(ops.decode_op, (*layer.weight, 100, 1))
+    torch.library.opcheck(ops.gradient_op, (layer.input(70), *layer.weight))
+    torch.library.opcheck(ops.linear_op, (layer.input(2, 3), *layer.weight, layer.bias, 0))
 
 
 @pytest.mark.slow

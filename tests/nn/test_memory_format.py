@@ -31,5 +31,4 @@ def test_convolutions_follow_the_format_as_torchs_do(kind, form, tmp_path):
         assert found.channels_last == (form == torch.channels_last)
         assert cl.decompress(found).weight.is_contiguous(memory_format=form)
         assert "channels_last" not in vars(cl.decompress(found))
-        if kind != "codebook":
-            assert found(inputs).is_contiguous(memory_format=form)
+        assert found(inputs).is_contiguous(memory_format=form)

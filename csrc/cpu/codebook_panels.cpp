@@ -1,0 +1,333 @@
+// Arranges the input in panels, has a kernel multiply them, and writes the sums out.
+#include "cpu/codebook_panels.h"
+
+#include <numeric>
+
+#include "cpu/codebook_fused.h"
+#include "cpu/codebook_lookup.h"
+#include "cpu/codebook_strip.h"
+#include "cpu/quads.h"
+
+namespace compresslib::codebook {
+namespace {
+
+using Range = Split::Range;
+
+constexpr int kRowStep = 16;
+constexpr int kByTables = -1;
+
+// Whether a column of the panel is a run of one plane of the input.
+bool reads_planes(const Convolution& convolution) {
+  return !convolution.channels_last && convolution.pointwise();
+}
+
+// One thread's share. A panel is [unit][piece][vector], and the sums are [row][vector].
+template <class Kernel>
+class Worker {
+ public:
+  static constexpr int kWidth = Kernel::kWidth, kVectorSamples = kLanes / kWidth;
+
+  struct Shared {
+    Shared(Context& context, const Product& product, const StripLayout& strip, const Split& split)
+        : product(product),
+          strip(strip),
+          entries(context, product.weight, kWidth),
+          finish(context, product) {
+      const Weight& weight = product.weight;
+      const int64_t vectors =
+          std::min<int64_t>(Kernel::kPanelVectors, vectors_for(split.most_samples()));
+      panel_floats = int64_t{weight.units} * entries.pitch / kWidth * vectors * kLanes;
+      sums_floats = std::min<int64_t>(Kernel::kGroupRows, round_up(split.most_rows(), kRowStep)) *
+                    vectors * kLanes;
+    }
+
+    int64_t floats() const {
+      return strip.floats() + panel_floats + sums_floats + Kernel::buffer_floats(product.weight) +
+             (kWidth > 1 ? product.weight.columns : 0);
+    }
+
+    const Product& product;
+    const StripLayout& strip;
+    const Entries entries;
+    const Finish finish;
+    int64_t panel_floats, sums_floats;
+  };
+
+  static int64_t vectors_for(int64_t samples) {
+    return round_up(ceil_div(samples, kVectorSamples), Kernel::kStepVectors);
+  }
+
+  static double cycles(const Weight& weight, const StripLayout& strip, int64_t samples,
+                       int64_t rows) {
+    const int64_t vectors = vectors_for(samples);
+    const double arranging =
+        kWidth == 1
+            ? 4. * vectors * strip.convolution.taps() * round_up(strip.convolution.channels, 4)
+            : 2. * samples * weight.columns / (strip.convolution.taps() == 1 ? kWidth : 1);
+    return strip.cycles(samples) + arranging + Kernel::cycles(weight, vectors, rows) +
+           5. * vectors * rows;
+  }
+
+  Worker(const Shared& shared, Range samples, float* buffer)
+      : shared_(shared),
+        weight_(shared.product.weight),
+        convolution_(shared.strip.convolution),
+        samples_(samples),
+        strip_(shared.strip, shared.product, samples.end, buffer),
+        spare_(buffer + shared.strip.floats()),
+        panel_(spare_ + Kernel::buffer_floats(weight_)),
+        sums_(panel_ + shared.panel_floats),
+        window_(sums_ + shared.sums_floats) {}
+
+  void run(Range rows) {
+    // Panels of even size, since a narrow one makes poor use of its loads.
+    const int64_t steps = vectors_for(samples_.size()) / Kernel::kStepVectors;
+    const int64_t panels = ceil_div(steps * Kernel::kStepVectors, Kernel::kPanelVectors);
+    first_sample_ = samples_.first;
+    for (int64_t panel = 0; panel < panels; ++panel, first_sample_ += count_) {
+      vectors_ = (steps / panels + (panel < steps % panels)) * Kernel::kStepVectors;
+      count_ = std::min<int64_t>(vectors_ * kVectorSamples, samples_.end - first_sample_);
+      arrange();
+      for (int64_t row = rows.first; row < rows.end; row += Kernel::kGroupRows) {
+        multiply({row, std::min(rows.end, row + Kernel::kGroupRows)});
+      }
+    }
+  }
+
+ private:
+  int pitch() const { return vectors_ * kLanes; }
+
+  void arrange() {
+    if constexpr (kWidth > 1) return arrange_pieces();
+    const int64_t columns = int64_t{weight_.units} * weight_.unit_columns;
+    const int64_t filled = count_ == pitch() ? weight_.columns : 0;
+    std::fill(panel_ + filled * pitch(), panel_ + columns * pitch(), 0.f);
+    if (reads_planes(convolution_)) return arrange_planes();
+    for (int done = 0; done < count_; done += kLanes) arrange_windows(done);
+  }
+
+  [[gnu::noinline]] void arrange_windows(int done) {
+    const float* windows[kLanes];
+    const int count = std::min(kLanes, count_ - done), channels = convolution_.channels;
+    strip_.locate(first_sample_ + done, count, windows);
+    std::fill(windows + count, windows + kLanes, windows[0]);
+    const int64_t channel_pitch = int64_t{convolution_.taps()} * pitch();
+    for_each_tap([&](int tap, int64_t offset) {
+      float* target = panel_ + int64_t{tap} * pitch() + done;
+      for (int channel = 0; channel < channels; channel += 4, offset += 4) {
+        const auto quads = simd::gather_quads([&](int lane) { return windows[lane] + offset; });
+#pragma GCC unroll 4
+        for (int i = 0; i < 4; ++i, target += channel_pitch) {
+          if (channel + i < channels) simd::store(target, quads[i]);
+        }
+      }
+    });
+  }
+
+  [[gnu::noinline]] void arrange_planes() {
+    simd::with_format(weight_.dtype, [&]<class Format>(Format) {
+      const auto* input = static_cast<const Format::Bits*>(shared_.product.input);
+      const int64_t area = convolution_.output_area(), columns = weight_.columns, stride = pitch();
+      for_each_image([&](int64_t image, int pixel, int done, int count) {
+        const auto* source = input + image * columns * area + pixel;
+        for (int64_t column = 0; column < columns; ++column, source += area) {
+          simd::widen_run<Format>(source, count, panel_ + column * stride + done);
+        }
+      });
+    });
+  }
+
+  [[gnu::noinline]] void arrange_pieces() {
+    const int unit_columns = weight_.unit_columns, columns = weight_.columns, stride = pitch();
+    std::fill_n(panel_, int64_t{weight_.units} * shared_.entries.pitch / kWidth * stride, 0.f);
+    for (int sample = 0; sample < count_; ++sample) {
+      const float* values = columns_of(first_sample_ + sample);
+      float* target = panel_ + sample * kWidth;
+      for (int first = 0; first < columns; first += unit_columns) {
+        const int end = std::min(first + unit_columns, columns);
+        int column = first;
+        for (; column + kWidth <= end; column += kWidth, target += stride) {
+          std::memcpy(target, values + column, kWidth * sizeof(float));
+        }
+        if (column == end) continue;
+        simd::widen_run<simd::Single>(values + column, end - column, target);
+        target += stride;
+      }
+    }
+  }
+
+  const float* columns_of(int64_t sample) {
+    const float* window;
+    strip_.locate(sample, 1, &window);
+    const int taps = convolution_.taps(), channels = convolution_.channels;
+    if (taps == 1) return window;
+    for_each_tap([&](int tap, int64_t offset) {
+      for (int channel = 0; channel < channels; ++channel) {
+        window_[channel * taps + tap] = window[offset + channel];
+      }
+    });
+    return window_;
+  }
+
+  // Calls body(tap, its offset in a window of the strip).
+  template <class Body>
+  void for_each_tap(const Body& body) const {
+    const Axis &y = convolution_.y, &x = convolution_.x;
+    for (int down = 0; down < y.kernel; ++down) {
+      for (int across = 0; across < x.kernel; ++across) {
+        body(down * x.kernel + across, down * y.dilation * shared_.strip.row_pitch +
+                                           across * x.dilation * shared_.strip.pixel_pitch);
+      }
+    }
+  }
+
+  // Calls body(image, first pixel, samples before, samples) for each image in the panel.
+  template <class Body>
+  void for_each_image(const Body& body) const {
+    const int area = convolution_.output_area();
+    for (int done = 0, count; done < count_; done += count) {
+      const int pixel = (first_sample_ + done) % area;
+      count = std::min(count_ - done, area - pixel);
+      body((first_sample_ + done) / area, pixel, done, count);
+    }
+  }
+
+  void multiply(Range rows) {
+    with_codes(weight_, [&](const auto* codes) {
+      Kernel::multiply(weight_, shared_.entries, codes, rows, reinterpret_cast<Floats*>(panel_),
+                       vectors_, reinterpret_cast<Floats*>(sums_),
+                       reinterpret_cast<Floats*>(spare_));
+    });
+    simd::with_format(weight_.dtype, [&]<class Format>(Format) {
+      auto* output = static_cast<Format::Bits*>(shared_.product.output);
+      convolution_.channels_last ? write_pixels<Format>(rows, output)
+                                 : write_planes<Format>(rows, output);
+    });
+  }
+
+  template <class Format>
+  [[gnu::noinline]] void write_pixels(Range rows, Format::Bits* output) const {
+    constexpr int kTogether = std::max(1, 4 / kWidth);
+    const int64_t stride = pitch(), all_rows = weight_.rows;
+    const Finish finish = shared_.finish;
+    for (int sample = 0; sample < count_; sample += kTogether) {
+      const int count = count_ - sample;
+      const float* sums = sums_ + sample * kWidth;
+      auto* target = output + (first_sample_ + sample) * all_rows;
+      for (int64_t row = rows.first; row < rows.end; row += kLanes, sums += kLanes * stride) {
+        Floats totals[kTogether] = {};
+#pragma GCC unroll 4
+        for (int done = 0; done < kTogether * kWidth; done += 4) {
+          const auto quads =
+              simd::gather_quads([&](int lane) { return sums + lane * stride + done; });
+#pragma GCC unroll 4
+          for (int i = 0; i < 4; ++i) totals[i / kWidth] += quads[i];
+        }
+#pragma GCC unroll 4
+        for (int i = 0; i < kTogether; ++i) {
+          if (i >= count) break;
+          simd::store_as<Format>(target + i * all_rows + row, finish.rows(row, totals[i]),
+                                 rows.end - row);
+        }
+      }
+    }
+  }
+
+  template <class Format>
+  [[gnu::noinline]] void write_planes(Range rows, Format::Bits* output) const {
+    const int64_t area = convolution_.output_area(), stride = pitch();
+    const Finish finish = shared_.finish;
+    for (int64_t row = 0; kWidth > 1 && row < rows.size(); ++row) {
+      float* sums = sums_ + row * stride;
+      for (int sample = 0; sample < count_; ++sample) {
+        sums[sample] = std::reduce(sums + sample * kWidth, sums + (sample + 1) * kWidth);
+      }
+    }
+    for_each_image([&](int64_t image, int pixel, int done, int count) {
+      const float* sums = sums_ + done;
+      auto* target = output + (image * weight_.rows + rows.first) * area + pixel;
+      for (int64_t row = rows.first; row < rows.end; ++row, sums += stride, target += area) {
+        for (int i = 0; i < count; i += kLanes) {
+          const Floats values = simd::load_as<simd::Single>(sums + i, count - i);
+          simd::store_as<Format>(target + i, finish.row(row, values), count - i);
+        }
+      }
+    });
+  }
+
+  const Shared& shared_;
+  const Weight& weight_;
+  const Convolution& convolution_;
+  const Range samples_;
+  Strip strip_;
+  float *spare_, *panel_, *sums_, *window_;
+  int64_t first_sample_;
+  int count_, vectors_;
+};
+
+// Calls body with the type of the worker that a pass's width names.
+template <class Body>
+void with_worker(int width, const Body& body) {
+  if (width == kByTables) return body(std::type_identity<Worker<Lookup>>{});
+  with_width(width, [&](auto width) { body(std::type_identity<Worker<Fused<width()>>>{}); });
+}
+
+StripLayout strip_for(const Convolution& convolution, int width) {
+  return {convolution, width > 1 ? 1 : kLanes};
+}
+
+Panels::Pass plan(const Product& product, const Convolution& convolution, Range samples,
+                  int width) {
+  Panels::Pass pass{width};
+  const StripLayout strip = strip_for(convolution, width);
+  with_worker(width, [&]<class Share>(std::type_identity<Share>) {
+    pass.split = Split(samples, Share::vectors_for(1) * Share::kVectorSamples, product.weight.rows,
+                       kRowStep, [&](int64_t samples, int64_t rows) {
+                         return Share::cycles(product.weight, strip, samples, rows);
+                       });
+  });
+  return pass;
+}
+
+Panels::Pass best_fused(const Product& product, const Convolution& convolution, Range samples) {
+  Panels::Pass best = plan(product, convolution, samples, 1);
+  for (int width = 2; width <= kLanes && samples.size() < 4 * kLanes; width *= 2) {
+    const Panels::Pass pass = plan(product, convolution, samples, width);
+    if (pass.split.cycles() < best.split.cycles()) best = pass;
+  }
+  return best;
+}
+
+}  // namespace
+
+Panels::Panels(const Product& product, const Convolution& convolution, Path path)
+    : product_(product), convolution_(convolution) {
+  const auto first_pass = [&](int64_t samples) {
+    return path == Path::table ? plan(product, convolution, {0, samples}, kByTables)
+                               : best_fused(product, convolution, {0, samples});
+  };
+  bulk_ = first_pass(product.batch);
+  const int64_t whole = product.batch - product.batch % (path == Path::table ? 16 : kLanes);
+  if (whole == 0 || whole == product.batch) return;
+  constexpr double kPassCycles = 10000;
+  const Pass bulk = first_pass(whole);
+  const Pass tail = best_fused(product, convolution, {whole, product.batch});
+  if (bulk.split.cycles() + tail.split.cycles() + kPassCycles < cycles()) {
+    bulk_ = bulk, tail_ = tail;
+  }
+}
+
+void Panels::multiply(Context& context) const {
+  for (const Pass& pass : {bulk_, tail_}) {
+    if (!pass.width) continue;
+    const StripLayout strip = strip_for(convolution_, pass.width);
+    with_worker(pass.width, [&]<class Share>(std::type_identity<Share>) {
+      const typename Share::Shared shared(context, product_, strip, pass.split);
+      pass.split.run(context, shared.floats(), [&](Range samples, Range rows, float* buffer) {
+        Share(shared, samples, buffer).run(rows);
+      });
+    });
+  }
+}
+
+}  // namespace compresslib::codebook

@@ -1,0 +1,23 @@
+// 3x3 convolution by Winograd's F(4x4, 3x3): 36 multiplications for 16 outputs, in place of 144.
+#pragma once
+
+#include "cpu/codebook_split.h"
+
+namespace compresslib::codebook {
+
+class Winograd {
+ public:
+  Winograd(const Product&, const Convolution&);
+
+  double cycles() const { return split_.cycles(); }
+
+  // False if it met a value that is not finite, which it would spread over a whole tile.
+  bool multiply(Context&) const;
+
+ private:
+  const Product& product_;
+  const Convolution& convolution_;
+  Split split_;
+};
+
+}  // namespace compresslib::codebook
