@@ -99,12 +99,14 @@ def fit(
     *,
     epochs: int = 1,
     lr: float | None = None,
+    weight_decay: float = 0.0,
     loss: Criterion | None = None,
     forward: Forward | None = None,
     optimizer: Optimizer | None = None,
     schedule: Callable[[float], float] | None = cosine,
     accumulate: int = 1,
     autocast: torch.dtype | None = None,
+    settle_norms: bool | None = None,
     progress: Callback | None = None,
     after_epoch: Callable[[History], None] | None = None,
 ) -> History:
@@ -113,23 +115,28 @@ def fit(
     Args:
         batches: (input, label) pairs, or dicts of keyword arguments with "labels". A generator is
             kept in memory if it has to be read more than once.
-        lr: The rate of the default optimizer, Adam; 0.001 if not given.
+        lr: The rate of the default optimizer, AdamW; 0.001 if not given.
+        weight_decay: That optimizer's, for parameters of two or more dimensions.
         loss: `loss(output, labels)`. By default the model's own, or else cross-entropy.
         forward: `forward(model, batch)` returns the output or the loss, for any other batch.
-        optimizer: Any torch optimizer whose step needs no closure, in place of Adam.
+        optimizer: Any torch optimizer whose step needs no closure, in place of AdamW.
         schedule: The factor on the rates, from the fraction of the run that is done.
         accumulate: How many batches' gradients are averaged for each step.
         autocast: `torch.bfloat16`, or `torch.float16`, which brings loss scaling with it.
+        settle_norms: End by measuring BatchNorm's statistics with all else in eval mode. By
+            default that is done for stochastic binary layers.
         progress: Called with the current step and the fraction of the job that is done.
         after_epoch: Called with the history so far.
     """
     settings = Settings(
         epochs=epochs,
         lr=lr,
+        weight_decay=weight_decay,
         optimizer=optimizer,
         schedule=schedule,
         accumulate=accumulate,
         autocast=autocast,
+        settle_norms=settle_norms,
         progress=progress,
         after_epoch=after_epoch,
     )

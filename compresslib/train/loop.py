@@ -38,10 +38,12 @@ class Settings:
 
     epochs: int
     lr: float | None
+    weight_decay: float
     optimizer: Optimizer | None
     schedule: Callable[[float], float] | None
     accumulate: int
     autocast: torch.dtype | None
+    settle_norms: bool | None
     progress: Callback | None
     after_epoch: Callable[[History], None] | None
 
@@ -49,8 +51,10 @@ class Settings:
         for name in "epochs", "accumulate":
             if type(value := getattr(self, name)) is not int or value < 1:
                 raise ValueError(f"{name} must be a whole number of at least 1, not {value!r}")
-        if self.lr is not None and self.optimizer is not None:
-            raise ValueError("pass lr or an optimizer, which has its own rate, not both")
+        if self.optimizer is not None and (self.lr is not None or self.weight_decay):
+            raise ValueError("an optimizer has its own lr and weight_decay; pass neither with it")
+        if not 0 <= self.weight_decay < math.inf:
+            raise ValueError(f"weight_decay must be 0 or more, not {self.weight_decay!r}")
         if self.lr is not None and not 0 < self.lr < math.inf:
             raise ValueError(f"lr must be a positive number, not {self.lr!r}")
         if not isinstance(self.optimizer, Optimizer | None):
@@ -59,18 +63,25 @@ class Settings:
             raise ValueError(f"autocast must be None, bfloat16 or float16, not {self.autocast!r}")
 
 
-def _adam(model: nn.Module, lr: float) -> Optimizer:
+def _adam(model: nn.Module, lr: float, weight_decay: float) -> Optimizer:
     # Latent weights that were stretched to fill [-1, 1] need steps that are stretched alike.
     stretches = {
         layer.latent: 1 / float(layer.gains.mean())
         for layer in model.modules()
         if isinstance(layer, BinaryLayer) and not layer.frozen
     }
-    groups: dict[float, list[Tensor]] = {}
+    alike: dict[tuple[float, float], list[Tensor]] = {}
     for parameter in (p for p in model.parameters() if p.requires_grad):
-        groups.setdefault(lr * stretches.get(parameter, 1), []).append(parameter)
+        stretch, decay = stretches.get(parameter, 1), weight_decay * (parameter.dim() > 1)
+        alike.setdefault((lr * stretch, decay / stretch), []).append(parameter)
+    groups = [{"params": p, "lr": rate, "weight_decay": wd} for (rate, wd), p in alike.items()]
     fused = all((p.is_cpu or p.is_cuda) and p.is_floating_point() for p in model.parameters())
-    return torch.optim.Adam([{"params": p, "lr": rate} for rate, p in groups.items()], fused=fused)
+    return torch.optim.AdamW(groups, fused=fused)
+
+
+def _draws_signs(model: nn.Module) -> bool:
+    layers = (module for module in model.modules() if isinstance(module, BinaryLayer))
+    return any(layer.stochastic and not layer.frozen for layer in layers)
 
 
 def _replayable(batches: Iterable[Any]) -> Iterable[Any]:
@@ -92,7 +103,8 @@ class Loop:
         if not trained:
             raise ValueError("the model has no parameter that requires a gradient")
         self._model, self._loss, self._settings = model, loss, settings
-        self._optimizer = settings.optimizer or _adam(model, settings.lr or default_lr)
+        lr = settings.lr or default_lr
+        self._optimizer = settings.optimizer or _adam(model, lr, settings.weight_decay)
         groups = self._optimizer.param_groups
         if not any(parameter in trained for group in groups for parameter in group["params"]):
             raise ValueError("the optimizer holds none of this model's trainable parameters")
@@ -109,11 +121,9 @@ class Loop:
 
     def run(self, batches: Iterable[Any]) -> History:
         settings, history, batches = self._settings, self._history, each_batch(batches)
-        stochastic = any(
-            isinstance(layer, BinaryLayer) and layer.stochastic and not layer.frozen
-            for layer in self._model.modules()
-        )
-        if settings.epochs > 1 or stochastic:
+        if (settle := settings.settle_norms) is None:
+            settle = _draws_signs(self._model)
+        if settings.epochs > 1 or settle:
             batches = _replayable(batches)
         length = _length(batches)
         try:
@@ -121,7 +131,7 @@ class Loop:
                 self._drop_gradients()
                 for epoch in range(settings.epochs):
                     length = self._epoch(epoch, batches, length)
-                    if stochastic and epoch == settings.epochs - 1:
+                    if settle and epoch == settings.epochs - 1:
                         settle_norms(self._model, batches, self._loss_of)
                     if settings.after_epoch:
                         settings.after_epoch(history)

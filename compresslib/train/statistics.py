@@ -16,7 +16,7 @@ _MOST_BATCHES = 100
 
 @torch.no_grad()
 def settle_norms(model: nn.Module, batches: Iterable[Any], run: Callable[[Any], Any]) -> None:
-    """Measure them again with all else in eval mode. Drawn signs leave those of another network."""
+    """Measure them again with all else in eval mode. Dropout and drawn signs distort them."""
     norms = [m for m in model.modules() if isinstance(m, _BatchNorm) and m.track_running_stats]
     with evaluating(model), ExitStack() as restore:
         for norm in norms:

@@ -23,7 +23,8 @@ def assert_same(model, other):
 def test_matches_a_hand_written_loop():
     model, batches, losses = cl.binarize(mlp(8, 16, 3)), labelled(), []
     by_hand = copy.deepcopy(model)
-    optimizer = torch.optim.Adam(by_hand.parameters(), 0.01)
+    optimizer = torch.optim.AdamW([layer.latent for layer in by_hand[::2]], 0.01, weight_decay=0.3)
+    optimizer.add_param_group({"params": [x.bias for x in by_hand[::2]], "weight_decay": 0})
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, 12)
     for inputs, labels in batches * 3:
         loss = F.cross_entropy(by_hand(inputs), labels)
@@ -32,7 +33,7 @@ def test_matches_a_hand_written_loop():
         optimizer.step()
         schedule.step()
         losses.append(loss.item())
-    history = cl.fit(model, batches, epochs=3, lr=0.01)
+    history = cl.fit(model, batches, epochs=3, lr=0.01, weight_decay=0.3)
     assert_same(model, by_hand)
     assert history.losses == pytest.approx(losses, rel=1e-4)
     assert history.epoch_losses == pytest.approx(torch.tensor(losses).view(3, 4).mean(1), rel=1e-4)
@@ -125,13 +126,14 @@ def test_a_compressed_model_keeps_its_codes():
     assert torch.equal(small[0].codes, codes)
 
 
-def test_norms_describe_the_signs_that_are_shipped_and_not_the_drawn_ones():
-    model = cl.binarize(nn.Sequential(nn.Linear(8, 3), nn.BatchNorm1d(3)), stochastic=True)
-    batches = labelled()
-    cl.fit(model, batches)
+@pytest.mark.parametrize("stochastic", [False, True])
+def test_norms_describe_the_network_that_is_shipped(stochastic):
+    model, batches = nn.Sequential(nn.Linear(8, 3), nn.Dropout(), nn.BatchNorm1d(3)), labelled()
+    model = cl.binarize(model, stochastic=stochastic)
+    cl.fit(model, iter(batches), settle_norms=None if stochastic else True)
     outputs = cl.freeze(model)[0](torch.stack([inputs for inputs, _ in batches]))
-    torch.testing.assert_close(model[1].running_var, outputs.var(1).mean(0))
-    assert model[1].momentum == 0.1
+    torch.testing.assert_close(model[2].running_var, outputs.var(1).mean(0))
+    assert model[2].momentum == 0.1
 
 
 def test_a_nan_stops_training_before_it_reaches_the_weights():
