@@ -32,7 +32,7 @@ Floats repeat(const float* piece) {
 
 // Adds the product of `units` units of a tile with a panel, [unit][piece][vector], to sums, which
 // is [row][vector], or sets them if they are `fresh`. With `OnePiece` the loop over pieces is gone.
-template <int Width, int Vectors, bool OnePiece, class Code>
+template <auto MultiplyAdd, int Width, int Vectors, bool OnePiece, class Code>
 void multiply_tile(const Entries entries, const Code* tile, int rows, int units,
                    const Floats* panel, bool fresh, Floats* sums) {
   constexpr int kRows = kLanes == 16 || Vectors == 1 ? 8 : 4;
@@ -54,7 +54,7 @@ void multiply_tile(const Entries entries, const Code* tile, int rows, int units,
           const Floats piece = repeat<Width>(pieces + offsets[row]);
 #pragma GCC unroll 3
           for (int i = 0; i < Vectors; ++i) {
-            totals[row * Vectors + i] = simd::fma(piece, input[i], totals[row * Vectors + i]);
+            totals[row * Vectors + i] = MultiplyAdd(piece, input[i], totals[row * Vectors + i]);
           }
         }
         input += Vectors;
@@ -79,26 +79,40 @@ struct Fused {
 
   static int64_t buffer_floats(const Weight&) { return 0; }
 
+  static Entries entries(Context& context, const Weight& weight) {
+    return {context, weight, kWidth};
+  }
+  static void adapt(const Weight&, Floats*, int) {}
+
   static double cycles(const Weight& weight, int64_t vectors, int64_t rows) {
-    const double pieces = ceil_div(weight.unit_columns, kWidth);
+    return cycles_of(ceil_div(weight.unit_columns, kWidth), weight.units, vectors, rows);
+  }
+
+  static double cycles_of(double pieces, int units, int64_t vectors, int64_t rows) {
     const double panels = ceil_div(vectors, kPanelVectors);
     // With one vector, each multiplication waits for a code and a broadcast of its own.
     const double each_panel = vectors == 1 ? 0.4 + 0.15 * pieces : 0.2 + 0.05 * pieces;
-    return double(rows) * weight.units * (0.5 * pieces * vectors + each_panel * panels);
+    return double(rows) * units * (0.5 * pieces * vectors + each_panel * panels);
   }
 
-  template <int Vectors, class Code>
+  template <auto MultiplyAdd, int Vectors, class Code>
   static auto kernel_for(const Entries& entries) {
-    return entries.pitch == kWidth ? multiply_tile<kWidth, Vectors, true, Code>
-                                   : multiply_tile<kWidth, Vectors, false, Code>;
+    return entries.pitch == kWidth ? multiply_tile<MultiplyAdd, kWidth, Vectors, true, Code>
+                                   : multiply_tile<MultiplyAdd, kWidth, Vectors, false, Code>;
   }
 
-  template <class Code>
-  static void multiply(const Weight& weight, const Entries& entries, const Code* codes,
-                       Split::Range rows, const Floats* panel, int vectors, Floats* sums, Floats*) {
-    const auto kernel = vectors == 1   ? kernel_for<1, Code>(entries)
-                        : vectors == 2 ? kernel_for<2, Code>(entries)
-                                       : kernel_for<3, Code>(entries);
+  template <class... Arguments>
+  static void multiply(const Arguments&... arguments) {
+    multiply_with<simd::fma>(arguments...);
+  }
+
+  template <auto MultiplyAdd, class Code>
+  static void multiply_with(const Weight& weight, const Entries& entries, const Code* codes,
+                            Split::Range rows, const Floats* panel, int vectors, Floats* sums,
+                            Floats*) {
+    const auto kernel = vectors == 1   ? kernel_for<MultiplyAdd, 1, Code>(entries)
+                        : vectors == 2 ? kernel_for<MultiplyAdd, 2, Code>(entries)
+                                       : kernel_for<MultiplyAdd, 3, Code>(entries);
     const int unit_vectors = entries.pitch / kWidth * vectors;
     const int step =
         std::max<int>(1, kSliceBytes / (unit_vectors * sizeof(Floats) + kTileRows * sizeof(Code)));

@@ -20,16 +20,32 @@ struct Lookup {
     return std::clamp(2048 / table_entries(weight), 1, 8);
   }
 
-  // The tables, the entries column by column, and where a tile's codes point in the tables.
+  // As [column][entry].
+  static Entries entries(Context& context, const Weight& weight) {
+    Entries entries(context, weight, 1);
+    const int64_t count = table_entries(weight), columns = weight.unit_columns;
+    float* by_column = context.scratch<float>(count * columns);
+    for (int64_t entry = 0; entry < count; ++entry) {
+      for (int64_t column = 0; column < columns; ++column) {
+        by_column[column * count + entry] = entries.values[entry * columns + column];
+      }
+    }
+    entries.values = by_column;
+    return entries;
+  }
+
+  static void adapt(const Weight&, Floats*, int) {}
+
+  // The tables, and where a tile's codes point in the tables.
   static int64_t buffer_floats(const Weight& weight) {
     const int64_t units = units_at_once(weight), count = table_entries(weight);
-    return units * count * 16 + count * weight.unit_columns + units * kTileRows;
+    return units * count * 16 + units * kTileRows;
   }
 
   static double cycles(const Weight& weight, int64_t vectors, int64_t rows) {
     const int count = table_entries(weight);
     // Tables of more than 64 entries lie in L2, which gives about half a line a cycle.
-    const double line = count <= 64 ? 1.25 : 1.7;
+    const double line = count <= 64 ? 1.2 : 1.5;
     const double building = count * (0.6 * kPanelVectors * weight.unit_columns + line);
     const double adding = std::max(line, 0.65 * kPanelVectors) + 2. / units_at_once(weight) - 0.25;
     return double(vectors) / kPanelVectors * weight.units *
@@ -88,18 +104,12 @@ struct Lookup {
                        Split::Range rows, const Floats* panel, int, Floats* sums, Floats* tables) {
     const int count = table_entries(weight), step = units_at_once(weight);
     const int64_t columns = weight.unit_columns, table_vectors = count * kPanelVectors;
-    auto* by_column = reinterpret_cast<float*>(tables + step * table_vectors);
-    auto* places = reinterpret_cast<uint32_t*>(by_column + count * columns);
-    for (int64_t entry = 0; entry < count; ++entry) {
-      for (int64_t column = 0; column < columns; ++column) {
-        by_column[column * count + entry] = entries.values[entry * columns + column];
-      }
-    }
+    auto* places = reinterpret_cast<uint32_t*>(tables + step * table_vectors);
     std::fill_n(sums, round_up(rows.size(), kBand) * kPanelVectors, Floats{});
     for (int unit = 0; unit < weight.units; unit += step) {
       const int units = std::min(step, weight.units - unit);
       for (int i = 0; i < units; ++i) {
-        build(by_column, count, columns, panel + (unit + i) * columns * kPanelVectors,
+        build(entries.values, count, columns, panel + (unit + i) * columns * kPanelVectors,
               tables + i * table_vectors);
       }
       for (int64_t row = rows.first, end; row < rows.end; row = end) {

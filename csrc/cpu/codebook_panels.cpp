@@ -5,6 +5,7 @@
 
 #include "cpu/codebook_fused.h"
 #include "cpu/codebook_lookup.h"
+#include "cpu/codebook_paired.h"
 #include "cpu/codebook_strip.h"
 #include "cpu/quads.h"
 
@@ -14,14 +15,15 @@ namespace {
 using Range = Split::Range;
 
 constexpr int kRowStep = 16;
-constexpr int kByTables = -1;
+constexpr int kByTables = -1, kByPairs = -2;
 
 // Whether a column of the panel is a run of one plane of the input.
 bool reads_planes(const Convolution& convolution) {
   return !convolution.channels_last && convolution.pointwise();
 }
 
-// One thread's share. A panel is [unit][piece][vector], and the sums are [row][vector].
+// One thread's share. A panel is [unit][piece][vector], and the sums are [row][vector]. The kernel
+// lays out its own `entries`, may `adapt` each panel in place, and `multiply` sets the sums.
 template <class Kernel>
 class Worker {
  public:
@@ -31,12 +33,12 @@ class Worker {
     Shared(Context& context, const Product& product, const StripLayout& strip, const Split& split)
         : product(product),
           strip(strip),
-          entries(context, product.weight, kWidth),
+          entries(Kernel::entries(context, product.weight)),
           finish(context, product) {
       const Weight& weight = product.weight;
       const int64_t vectors =
           std::min<int64_t>(Kernel::kPanelVectors, vectors_for(split.most_samples()));
-      panel_floats = int64_t{weight.units} * entries.pitch / kWidth * vectors * kLanes;
+      panel_floats = weight.units * ceil_div(weight.unit_columns, kWidth) * vectors * kLanes;
       sums_floats = std::min<int64_t>(Kernel::kGroupRows, round_up(split.most_rows(), kRowStep)) *
                     vectors * kLanes;
     }
@@ -88,6 +90,7 @@ class Worker {
       vectors_ = (steps / panels + (panel < steps % panels)) * Kernel::kStepVectors;
       count_ = std::min<int64_t>(vectors_ * kVectorSamples, samples_.end - first_sample_);
       arrange();
+      Kernel::adapt(weight_, reinterpret_cast<Floats*>(panel_), vectors_);
       for (int64_t row = rows.first; row < rows.end; row += Kernel::kGroupRows) {
         multiply({row, std::min(rows.end, row + Kernel::kGroupRows)});
       }
@@ -269,6 +272,7 @@ class Worker {
 template <class Body>
 void with_worker(int width, const Body& body) {
   if (width == kByTables) return body(std::type_identity<Worker<Lookup>>{});
+  if (width == kByPairs) return body(std::type_identity<Worker<Paired>>{});
   with_width(width, [&](auto width) { body(std::type_identity<Worker<Fused<width()>>>{}); });
 }
 
@@ -290,7 +294,8 @@ Panels::Pass plan(const Product& product, const Convolution& convolution, Range 
 }
 
 Panels::Pass best_fused(const Product& product, const Convolution& convolution, Range samples) {
-  Panels::Pass best = plan(product, convolution, samples, 1);
+  Panels::Pass best =
+      plan(product, convolution, samples, Paired::serves(product.weight) ? kByPairs : 1);
   for (int width = 2; width <= kLanes && samples.size() < 4 * kLanes; width *= 2) {
     const Panels::Pass pass = plan(product, convolution, samples, width);
     if (pass.split.cycles() < best.split.cycles()) best = pass;

@@ -13,7 +13,7 @@ class Panels {
   double cycles() const { return bulk_.split.cycles() + (tail_.width ? tail_.split.cycles() : 0); }
   void multiply(Context&) const;
 
-  // Some of the samples, by tables if the width is negative, or else fused at that width.
+  // Some of the samples, fused at this width. Negative widths name the other kernels.
   struct Pass {
     int width = 0;
     Split split;

@@ -12,7 +12,8 @@ constexpr int64_t kLongestStrip = 16 << 20;
 // Multiply-adds that torch's own kernels do in a cycle, roughly.
 double library_rate(Dtype dtype, bool convolution) {
 #ifdef __AVX2__
-  if (dtype == Dtype::bfloat16 && __builtin_cpu_supports("avx512bf16")) return 64;
+  if (dtype == Dtype::bfloat16 && __builtin_cpu_supports("amx-bf16")) return 256;
+  if (dtype == Dtype::bfloat16 && __builtin_cpu_supports("avx512bf16")) return 56;
   if (dtype != Dtype::float32) return 4;
   // MKL, which has the float32 matrix product, uses AVX-512 on Intel's processors alone.
   return convolution || __builtin_cpu_is("intel") ? 1.8 * kLanes : 14;
@@ -33,7 +34,7 @@ double library_cycles(const Product& product, const Convolution* convolution) {
     return count * size < least ? 0 : count * size;
   };
   double cycles =
-      values * (0.8 + std::max(1., product.batch / library_rate(weight.dtype, convolution)));
+      values * (2.5 + std::max(1., product.batch / library_rate(weight.dtype, convolution)));
   cycles += touching(outputs, 32 << 20) + touching(values, 32 << 20) / 4;
   if (!convolution) return 10000 + shared_out(cycles);
   // Torch's convolution copies the weight again, and a planar input and output.
