@@ -3,8 +3,10 @@
 #include "cpu/codebook_winograd.h"
 
 #include <atomic>
+#include <optional>
 
 #include "cpu/codebook_strip.h"
+#include "cpu/codebook_winograd_codewords.h"
 #include "cpu/codebook_winograd_transforms.h"
 #include "cpu/quads.h"
 
@@ -14,7 +16,6 @@ namespace {
 using namespace winograd;
 using Range = Split::Range;
 
-constexpr int kTaps = 9;
 constexpr int kVectors = 2, kRows = kVectors * kLanes;  // output channels at a time
 constexpr int kGroupTiles = kLanes == 16 ? 14 : 6;      // in registers at a time
 constexpr int kRunTiles = 16;                           // of a row, written at a time
@@ -95,9 +96,11 @@ constexpr auto kKernels = []<int... Fewer>(std::integer_sequence<int, Fewer...>)
 struct Shared {
   int64_t floats() const {
     const int decoded = blocking.channels * kTaps + 2 * entries.pitch;
+    const int64_t filters = codewords ? Codewords::panel_vectors(product.weight, blocking.tiles)
+                                      : kPlaces * blocking.filter_pitch() + decoded;
     return strip.floats() +
-           kLanes * (blocking.groups * (blocking.group_patches() + blocking.group_sums()) +
-                     kPlaces * blocking.filter_pitch() + decoded);
+           kLanes *
+               (blocking.groups * (blocking.group_patches() + blocking.group_sums()) + filters);
   }
 
   const Product& product;
@@ -106,6 +109,7 @@ struct Shared {
   Blocking blocking;
   Entries entries;
   Finish finish;
+  std::optional<Codewords> codewords;
 };
 
 class Worker {
@@ -117,16 +121,22 @@ class Worker {
         tiles_(tiles),
         strip_(shared.strip, shared.product, tiles.end, buffer),
         patches_(reinterpret_cast<Floats*>(buffer + shared.strip.floats())),
-        filters_(patches_ + blocking_.groups * blocking_.group_patches()),
-        sums_(filters_ + kPlaces * blocking_.filter_pitch()),
-        decoded_(sums_ + blocking_.groups * blocking_.group_sums()) {}
+        sums_(patches_ + blocking_.groups * blocking_.group_patches()),
+        filters_(sums_ + blocking_.groups * blocking_.group_sums()),
+        decoded_(filters_ + kPlaces * blocking_.filter_pitch()) {}
 
   bool run(Range rows) {
     for (first_tile_ = tiles_.first; first_tile_ < tiles_.end; first_tile_ += count_) {
       count_ = std::min<int64_t>(blocking_.tiles, tiles_.end - first_tile_);
       transform_patches();
+      const std::optional<Codewords>& codewords = shared_.codewords;
+      if (codewords) codewords->arrange(patches_, blocking_.group_tiles, count_, filters_);
       for (int64_t row = rows.first; row < rows.end; row += kRows) {
-        multiply(row);
+        if (codewords) {
+          codewords->multiply<kVectors>(filters_, blocking_.group_tiles, count_, row, sums_);
+        } else {
+          multiply(row);
+        }
         simd::with_format(weight_.dtype, [&]<class Format>(Format) { write<Format>(row); });
       }
       if (simd::equal_lanes(taint_, Floats{}) != (1u << kLanes) - 1) return false;
@@ -294,7 +304,9 @@ class Worker {
   const Blocking blocking_;
   const Range tiles_;
   Strip strip_;
-  Floats *patches_, *filters_, *sums_, *decoded_;
+  Floats *patches_, *sums_;
+  Floats* filters_;  // or, with codewords, their panel
+  Floats* decoded_;
   Floats taint_{};  // NaN in a lane that has had an output that was not finite
   int64_t first_tile_;
   int count_;
@@ -317,18 +329,22 @@ Winograd::Winograd(const Product& product, const Convolution& convolution)
     const double filter =
         blocking.blocks * (60 + 18 * decoded_quads) + 20. * std::max(tiles, 4 * blocking.blocks);
     return strip.cycles(tiles) + 150. * tiles * (blocking.channel_vectors + vectors) +
-           vectors * convolution.channels * filter;
+           (Codewords::serves(weight, tiles) ? Codewords::cycles(weight, tiles, vectors * kLanes)
+                                             : vectors * convolution.channels * filter);
   };
   split_ = Split({0, strip.convolution.output_pixels()}, 1, weight.rows, kRows, cycles);
 }
 
 bool Winograd::multiply(Context& context) const {
-  const Shared shared{product_,
-                      convolution_,
-                      {tiling(convolution_), 1},
-                      {split_.most_samples(), convolution_.channels},
-                      {context, product_.weight, 4},
-                      {context, product_}};
+  Shared shared{product_,
+                convolution_,
+                {tiling(convolution_), 1},
+                {split_.most_samples(), convolution_.channels},
+                {context, product_.weight, 4},
+                {context, product_}};
+  if (Codewords::serves(product_.weight, split_.most_samples())) {
+    shared.codewords.emplace(context, product_.weight, shared.entries);
+  }
   std::atomic<bool> finite = true;
   split_.run(context, shared.floats(), [&](Range tiles, Range rows, float* buffer) {
     if (!Worker(shared, tiles, buffer).run(rows)) finite = false;

@@ -9,7 +9,7 @@ namespace compresslib::codebook::winograd {
 
 using simd::Floats;
 
-constexpr int kTileSide = 4, kPatchSide = 6, kPlaces = kPatchSide * kPatchSide;
+constexpr int kTaps = 9, kTileSide = 4, kPatchSide = 6, kPlaces = kPatchSide * kPatchSide;
 
 // Points that are nearly each other's inverse round several times less than the usual 1 and 2.
 constexpr float a = 0.625f, b = 1.5f, aa = a * a, bb = b * b;

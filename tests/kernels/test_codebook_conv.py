@@ -120,6 +120,13 @@ def test_many_strips_blocks_and_threads(
     conv.check(conv.input(*size, layout), path)
 
 
+@pytest.mark.parametrize(("block", "centroids"), [(9, 256), (18, 100), (9, 16), (27, 300)])
+@pytest.mark.parametrize("size", [(1, 2, 2), (1, 7, 7), (3, 4, 3), (1, 5, 12), (2, 7, 7)], ids=str)
+def test_few_tiles_of_whole_filters(natively, device, size, block, centroids):
+    conv = Conv(device, 53, 150, weight=(block, centroids))
+    conv.check(conv.input(*size, LAYOUTS[size[0] % 2]), "winograd")
+
+
 @each_path
 def test_outliers_cost_their_neighbours_no_accuracy(device, path):
     conv = Conv(device, 64, 32)
