@@ -1,4 +1,4 @@
-"""Codebook layers beside dense ones, and beside torch's int4, gemlite and AQLM where installed.
+"""Codebook modules beside dense ones, and beside torch's int4, gemlite and AQLM where installed.
 
 On a GPU each entrant runs as a CUDA graph over enough copies of its weight to overflow the L2
 cache, except in the rows marked eager.
@@ -8,21 +8,38 @@ import copy
 from collections.abc import Callable, Iterator
 from functools import partial
 from importlib.util import find_spec
-from operator import attrgetter
 from typing import Any
 
 import torch
 from harness import OURS, Row, graphed, main, race
+from model import race_model
 from torch import Tensor
 from torch.nn import functional as F
 
+import compresslib as cl
 from compresslib.nn import CodebookConv2d, CodebookLinear
-from compresslib.ops.codebook import codebook_decode, codebook_gradient, codebook_linear, pack_codes
+from compresslib.ops import codebook_decode, codebook_gradient
 
 COPIES_BYTES = 150e6
 MOST_COPIES = 40
-FORMATS = [(1, 16), (1, 64), (2, 256), (3, 256), (4, 4096), (6, 64), (8, 256), (9, 512), (18, 256)]
+FORMATS = [(1, 16), (1, 64), (1, 256), (2, 256), (3, 128), (4, 4096), (6, 64), (9, 512), (16, 256)]
+# Channels in and out, kernel, stride, the image's side, batch and block; 256 centroids.
+CONVOLUTIONS = [
+    ((64, 64), 3, 1, 56, 1, 2),
+    ((256, 256), 3, 1, 14, 1, 6),
+    ((512, 512), 3, 1, 7, 1, 9),
+    ((512, 512), 3, 1, 7, 32, 9),
+    ((256, 512), 3, 2, 14, 1, 9),
+    ((512, 2048), 1, 1, 7, 1, 8),
+    ((64, 256), 1, 1, 56, 1, 2),
+    ((3, 16), 3, 2, 224, 1, 1),
+]
 GROUP = 128
+
+
+def assert_near(actual: Tensor, expected: Tensor) -> None:
+    tolerance = (3e-4 if actual.dtype == torch.float32 else 3e-2) * expected.abs().max().item()
+    torch.testing.assert_close(actual.float(), expected.float(), rtol=0, atol=tolerance)
 
 
 class Entrant:
@@ -36,19 +53,21 @@ class Entrant:
     def checked_calls(self, input: Tensor) -> list[Callable[[], Tensor]]:
         input = input.to(self.dense.dtype)
         calls = [partial(self.function, input, *weight) for weight in self.weights]
-        expected = input.float() @ self.dense.float().T
-        tolerance = (3e-4 if input.dtype == torch.float32 else 3e-2) * expected.abs().max().item()
-        torch.testing.assert_close(calls[0]().float(), expected, rtol=0, atol=tolerance)
+        assert_near(calls[0](), input.float() @ self.dense.float().T)
         return calls
 
 
-def random_weight(
-    rows: int, columns: int, block: int, centroids: int, dtype: torch.dtype
-) -> tuple[Tensor, tuple[Tensor, Tensor, Tensor], Tensor]:
-    indices = torch.randint(centroids, (rows, -(-columns // block)))
-    codebook, scales = torch.randn(centroids, block, dtype=dtype), torch.rand(rows, dtype=dtype)
-    dense = codebook[indices].flatten(1)[:, :columns] * scales[:, None]
-    return indices, (pack_codes(indices, centroids), codebook, scales), dense
+def random_layer(kind: Any, *args: Any, **kwargs: Any) -> Any:
+    """With normal codewords, as clustering gives, and no bias, which some peers lack."""
+    layer = kind(*args, bias=False, **kwargs).requires_grad_(False)
+    layer.codebook.normal_()
+    return layer
+
+
+def of_module(layer: Any) -> Entrant:
+    dense = layer.weight.detach()
+    bits = 8 * sum(tensor.nbytes for tensor in layer.state_dict().values()) / dense.numel()
+    return Entrant(lambda input, layer: layer(input), dense, bits, layer)
 
 
 def torch_int4(size: int) -> Entrant:
@@ -108,78 +127,59 @@ def linear(
     batches: list[int],
     peers: dict[str, Entrant] | None = None,
 ) -> Iterator[Row]:
-    _, weight, dense = random_weight(*shape, block, centroids, dtype)
-    entrants = {
-        OURS: Entrant(codebook_linear, dense, 8 * weight[0].nbytes / dense.numel(), *weight),
-        "dense": Entrant(F.linear, dense, 8 * dtype.itemsize, dense),
-        **(peers or {}),
-    }
+    layer = random_layer(
+        CodebookLinear, *shape[::-1], block=block, centroids=centroids, dtype=dtype
+    )
+    entrants = {OURS: of_module(layer), "dense": of_module(cl.decompress(layer)), **(peers or {})}
     for batch in batches:
         input = torch.randn(batch, shape[1])
         calls = {name: entrant.checked_calls(input) for name, entrant in entrants.items()}
         case = f"{shape[0]}x{shape[1]} d{block} k{centroids} {str(dtype)[6:]} batch {batch}"
         yield race_calls(case, calls)
-        if dense.is_cuda and peers and batch == 1:
+        if input.is_cuda and peers and batch == 1:
             yield race_calls(f"{case} eager", calls, graph=False)
 
 
-def convolution(channels: int, side: int, batch: int, dtype: torch.dtype) -> Row:
-    _, weight, dense = random_weight(channels, 9 * channels, 9, 256, dtype)
-    dense = dense.view(channels, channels, 3, 3).contiguous(memory_format=torch.channels_last)
-    input = torch.randn(batch, side, side, channels, dtype=dtype).permute(0, 3, 1, 2)
-
-    def decoded(taps: int) -> Tensor:
-        flat = codebook_decode(*weight, 9 * channels, taps=taps)
-        return (
-            flat.view_as(dense) if taps == 1 else flat.view(-1, 3, 3, channels).permute(0, 3, 1, 2)
-        )
-
-    torch.testing.assert_close((decoded(1), decoded(9)), (dense, dense))
-    calls = {
-        OURS: [lambda: F.conv2d(input, decoded(9), padding=1)],
-        "dense": [lambda: F.conv2d(input, dense, padding=1)],
-        "without taps": [lambda: F.conv2d(input, decoded(1), padding=1)],
-    }
-    return race_calls(f"conv 3x3 {channels}x{side}x{side} batch {batch}", calls)
+def convolution(
+    channels: tuple[int, int],
+    kernel: int,
+    stride: int,
+    side: int,
+    batch: int,
+    block: int,
+    dtype: torch.dtype,
+) -> Row:
+    layer = random_layer(
+        CodebookConv2d, *channels, kernel, stride, kernel // 2, block=block, dtype=dtype
+    )
+    layers = {OURS: layer, "dense": cl.decompress(layer).to(memory_format=torch.channels_last)}
+    input = torch.randn(batch, side, side, channels[0], dtype=dtype).permute(0, 3, 1, 2)
+    assert_near(*(each(input) for each in layers.values()))
+    case = f"conv {kernel}x{kernel}/{stride} {channels[0]}x{side}x{side} to {channels[1]}"
+    calls = {name: [partial(each, input)] for name, each in layers.items()}
+    return race_calls(f"{case} d{block} batch {batch}", calls)
 
 
 def resnet18() -> Iterator[Row]:
-    """Random codes in the paper's small blocks, through the modules, channels-last."""
+    """Random codes in the paper's small blocks. model.py times a real file."""
     from torchvision.models import resnet18
 
-    dense = resnet18().to(memory_format=torch.channels_last)
-    ours = copy.deepcopy(dense)
-    for name, layer in dense.named_modules():
+    model = resnet18()
+    for name, layer in list(model.named_modules()):
         if isinstance(layer, torch.nn.Conv2d) and name != "conv1":
             block = 9 if layer.kernel_size == (3, 3) else 4
-            ours.set_submodule(
+            model.set_submodule(
                 name, CodebookConv2d(**CodebookConv2d.options_of(layer), block=block)
             )
-    ours.fc = CodebookLinear(512, 1000, centroids=2048)
-    with torch.no_grad():
-        for name, parameter in dense.named_parameters():
-            parameter.copy_(attrgetter(name)(ours))
-        images = torch.randn(2, 64, 64, 3).permute(0, 3, 1, 2)
-        torch.testing.assert_close(ours(images), dense(images), rtol=0, atol=1e-2)
-
-    def step(model: torch.nn.Module, images: Tensor) -> None:
-        with torch.set_grad_enabled(model.training):
-            output = model(images)
-        if model.training:
-            model.zero_grad()
-            output.sum().backward()
-
-    for batch, training in (1, False), (32, False), (8, True):
-        images = torch.randn(batch, 224, 224, 3).permute(0, 3, 1, 2)
-        models = {OURS: ours.train(training), "dense": dense.train(training)}
-        calls = {name: [partial(step, model, images)] for name, model in models.items()}
-        case = f"ResNet-18 batch {batch}" + " forward and backward" * training
-        yield race_calls(case, calls, graph=False)
+    model.fc = CodebookLinear(512, 1000, centroids=2048)
+    with torch._C.DisableTorchFunction():
+        yield from race_model("resnet18", model, "cuda")
 
 
 def decode_and_gradient(size: int, block: int, centroids: int) -> Iterator[Row]:
-    indices, weight, dense = random_weight(size, size, block, centroids, torch.float32)
-    _, codebook, scales = weight
+    layer = random_layer(CodebookLinear, size, size, block=block, centroids=centroids)
+    weight = _, codebook, scales = layer.codes, layer.codebook, layer.scales
+    indices, dense = layer.indices().long(), torch.randn(size, size)
 
     def index_add() -> Tensor:
         terms = (dense * scales[:, None]).view(-1, block)
@@ -210,18 +210,21 @@ def run_cuda() -> Iterator[Row]:
         yield from linear(large, block, centroids, half, [1, 16])
     for shape in (4096, 4096), (11008, 4096), (4099, 4097), (768, 3072):
         yield from linear(shape, 4, 256, half, [1, 16, 128, 1024])
-    for layer in (64, 56, 1), (512, 7, 1), (64, 56, 32), (512, 7, 32):
+    for layer in CONVOLUTIONS:
         yield convolution(*layer, half)
 
 
 def run_cpu() -> Iterator[Row]:
     single = torch.float32
     yield from linear((4096, 4096), 4, 256, single, [1], {"int4": torch_int4(4096)})
-    yield from linear((4096, 4096), 4, 256, single, [4, 16, 128])
-    yield from linear((1000, 1000), 4, 256, single, [1, 16, 1024])
+    yield from linear((4096, 4096), 4, 256, single, [2, 4, 8, 16, 64, 256, 1024])
+    yield from linear((4096, 4096), 4, 256, torch.bfloat16, [1, 16, 256])
     for block, centroids in FORMATS:
         yield from linear((4096, 4096), block, centroids, single, [1])
-    for layer in (64, 56, 1), (512, 7, 1), (512, 7, 32):
+    for block, centroids in (4, 256), (1, 16), (1, 256):
+        yield from linear((777, 1001), block, centroids, single, [1, 7, 50, 1024])
+    yield from linear((64, 64), 2, 16, single, [1])
+    for layer in CONVOLUTIONS:
         yield convolution(*layer, single)
 
 
@@ -241,7 +244,7 @@ def run(device: str) -> Iterator[Row]:
     yield from run_cuda() if device == "cuda" else run_cpu()
     yield from decode_and_gradient(1024, 1, 16)
     yield from decode_and_gradient(4096 if device == "cuda" else 2048, 4, 256)
-    if find_spec("torchvision"):
+    if device == "cuda" and find_spec("torchvision"):
         yield from resnet18()
     if device == "cpu" and find_spec("aqlm"):
         yield from aqlm_on_one_thread()

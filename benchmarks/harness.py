@@ -77,15 +77,17 @@ def hardware(device: str) -> Row:
     }
 
 
-def main(run: Callable[[str], Iterable[Row]]) -> None:
-    """The command line of every kernel benchmark; `run(device)` yields its rows."""
+def main(run: Callable[..., Iterable[Row]], **positionals: str) -> None:
+    """The command line of a benchmark; `run(device, *positionals)` yields its rows."""
     parser = argparse.ArgumentParser()
+    for name, meaning in positionals.items():
+        parser.add_argument(name, help=meaning)
     parser.add_argument("--device", choices=["cpu", "cuda"], default="cpu")
     parser.add_argument("--json", type=Path, help="write the results here")
     arguments = parser.parse_args()
     torch.manual_seed(0)
     results: Row = {"hardware": hardware(arguments.device), "rows": []}
-    for row in run(arguments.device):
+    for row in run(arguments.device, *(getattr(arguments, name) for name in positionals)):
         results["rows"].append(row)
         if arguments.json:  # after each row, so that a run cut short keeps what it measured
             arguments.json.write_text(json.dumps(results, indent=1) + "\n")

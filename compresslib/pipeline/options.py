@@ -4,7 +4,7 @@ import math
 
 import torch
 
-from ..quantize.allocation import Option, menu, predict
+from ..quantize.allocation import Option, handicap, menu, predict
 from ..quantize.methods import CODEBOOK_DTYPE, PQ, Dense
 from ..quantize.pq import quantize_exactly
 from .layers import Layer
@@ -74,6 +74,7 @@ class Menu:
             )
         for pq in (pq for pq in self._shapes if pq.rate >= lowest_rate):
             loss = predict(pq, trials.losses) if trials else 0.0
+            loss *= handicap(pq, convolution=layer.module.weight.dim() > 2)
             error = predict(pq, trials.squared_errors) ** 0.5 if trials else 0.0
             options.append(Option(pq, pq.stored_bytes(layer.rows, layer.columns), loss, error))
         return options

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .methods import PQ, Method
+from .methods import PQ, Method, code_bits
 
 # Bits a weight. Loss rises unpredictably below the lowest rate that was tried, so none goes there.
 TRIAL_RATES = (0.44, 0.9, 2.0, 4.0, 8.0)
@@ -14,6 +14,13 @@ BLOCK_ALIGNMENT = 720  # every block on a menu divides it
 _BLOCKS = (1, 2, 3, 4, 5, 6, 8, 12, 16)
 _LARGEST_BLOCK = 18
 _BLOCKS_PER_CENTROID = 16
+# The time of one code in a product with one row, by its bits, in that of a dense weight. Measured
+# with AVX2, which most users have and where shapes differ most.
+_CODE_TIMES = {1: 0.06, 2: 0.11, 3: 0.2, 4: 0.2, 5: 0.33, 6: 0.55, 7: 1.0, 8: 1.3, 9: 1.7}
+# A convolution spreads each code over many pixels, so its shape matters far less.
+_CONVOLUTION_CODE_TIME = 0.2
+# The share of its loss that a layer gives up to save the time that the dense layer takes.
+_PRICE_OF_TIME = 0.15
 
 
 @dataclass(frozen=True)
@@ -67,6 +74,12 @@ def predict(method: PQ, measured: Mapping[PQ, float]) -> float:
 
     logs = [math.log(max(loss, 1e-30)) + advantage(pq) for pq, loss in measured.items()]
     return math.exp(np.interp(method.rate, [pq.rate for pq in measured], logs) - advantage(method))
+
+
+def handicap(method: PQ, convolution: bool) -> float:
+    """A factor on the loss, so that of two shapes that lose about as much, the faster is chosen."""
+    time = _CONVOLUTION_CODE_TIME if convolution else _CODE_TIMES[code_bits(method.centroids)]
+    return 1 + _PRICE_OF_TIME * time / method.block
 
 
 def choose(menus: Sequence[Sequence[Option]], budget: float, enough: float = 0.0) -> list[Option]:

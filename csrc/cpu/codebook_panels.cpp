@@ -66,7 +66,8 @@ class Worker {
         kWidth == 1
             ? 4. * vectors * strip.convolution.taps() * round_up(strip.convolution.channels, 4)
             : 2. * samples * weight.columns / (strip.convolution.taps() == 1 ? kWidth : 1);
-    return strip.cycles(samples) + arranging + Kernel::cycles(weight, vectors, rows) +
+    const bool staged = kWidth > 1 || !reads_planes(strip.convolution);
+    return (staged ? strip.cycles(samples) : 0) + arranging + Kernel::cycles(weight, vectors, rows) +
            5. * vectors * rows;
   }
 

@@ -41,7 +41,7 @@ double library_cycles(const Product& product, const Convolution* convolution) {
   cycles += 0.5 * values + touching(values, 4 << 20);
   if (!convolution->channels_last)
     cycles += outputs + double(product.batch) * convolution->channels;
-  return 60000 + shared_out(cycles);
+  return 100000 + shared_out(cycles);
 }
 
 bool compute(Context& context, const Product& product, const Convolution& convolution, Path path,
@@ -79,7 +79,8 @@ bool convolve(Context& context, const Product& product, const Convolution& convo
   if (convolution.is_linear()) {
     return compute(context, product, {product.batch, product.weight.columns}, path, by_library);
   }
-  if (StripLayout(convolution, kLanes).floats() > kLongestStrip) return false;
+  const StripLayout strip(convolution, kLanes);
+  if (strip.rows > kLongestStrip / strip.row_pitch) return false;
   return compute(context, product, convolution, path, by_library);
 }
 
