@@ -1,15 +1,14 @@
-// Binary activations: a register tile of xor, popcount and add, with outputs in lanes.
+// Binary activations: shares out the product, and scales and writes its sums.
 #include <cmath>
 #include <utility>
 
-#include "cpu/binary_operands.h"
+#include "cpu/binary_counts.h"
+#include "cpu/binary_tables.h"
 
 namespace compresslib::binary {
 namespace {
 
-// A block of rows by a strip of outputs is one task. Its rows are whole vectors when transposed.
-constexpr int kBlockRows = 16;
-using Results = Floats[kStripVectors][kBlockRows];
+constexpr int kBlockRows = Block::kRows;
 
 void transpose(Floats* square) {
   const auto interleave = []<int Half, size_t... Lane>(Floats a, Floats b,
@@ -34,7 +33,8 @@ void transpose(Floats* square) {
   for (int i = 0; i < kLanes; ++i) square[i] = from[i];
 }
 
-template <class Counter>
+// A block of rows by a strip of outputs is one task.
+template <class Sums>
 class Product {
  public:
   Product(Context& context, Input input, const Convolution& convolution, const Weight& weight,
@@ -44,57 +44,45 @@ class Product {
         output_(output),
         image_(context, input, convolution),
         filters_(context, convolution, weight),
-        area_(convolution.y.outputs * convolution.x.outputs),
-        planes_(!convolution.channels_last && area_ > 1),
-        offsets_(context.scratch<int64_t>(filters_.words)) {
-    int64_t* offset = offsets_;
-    for_taps([&](int64_t cell) {
-      for (int word = 0; word < image_.words; ++word)
-        *offset++ = cell * image_.cell_words() + word * Counter::kParts;
-    });
-  }
+        area_(convolution.output_area()),
+        planes_(!convolution.channels_last && area_ > 1) {}
 
-  void run() const {
+  void run(Context& context) const {
     const int group_outputs = weight_.outputs / convolution_.groups;
     // A group's strips start at a vector, which may be most of a vector before the group.
     const int lead = convolution_.groups > 1 && group_outputs % kLanes ? kLanes - 1 : 0;
     const int64_t strips = ceil_div(group_outputs + lead, kStrip),
                   across = strips * convolution_.groups;
     // Blocks do not reach across images whose pixels are neighbours in the output.
-    const int64_t rows = convolution_.images * area_, sheet = planes_ ? area_ : rows;
-    const int64_t down = ceil_div(sheet, kBlockRows);
+    const int64_t rows = convolution_.output_pixels(), sheet = planes_ ? area_ : rows;
+    const int64_t down = ceil_div(sheet, kBlockRows), tasks = rows / sheet * down * across;
     const int64_t work =
-        std::min<int64_t>(sheet, kBlockRows) * kStripVectors * (3 * filters_.words + 8);
-    parallel_for(rows / sheet * down * across, kGrain / work, [&](int64_t begin, int64_t end) {
-      for (int64_t task = begin; task < end;) {
+        std::min<int64_t>(sheet, kBlockRows) * Sums::kVectors * (3 * filters_.words + 8);
+    const int workers = std::min<int64_t>(thread_count(), ceil_div(tasks, kGrain / work + 1));
+    const Sums sums(context, convolution_, image_, filters_, workers);
+    const auto run_share = [&](int worker, int64_t task, int64_t end) {
+      while (task < end) {
         const int64_t index = task / across, row = index % down * kBlockRows;
         const Block block =
             locate(index / down * sheet + row, std::min<int64_t>(kBlockRows, sheet - row));
+        int gathered = -1;
         for (int64_t strip = task % across; strip < across && task < end; ++strip, ++task) {
           const int group = strip / strips, group_begin = group * group_outputs;
           const int first = (group_begin & -kLanes) + strip % strips * kStrip;
-          multiply(block, group, std::max(first, group_begin),
+          if (std::exchange(gathered, group) != group) sums.gather(worker, block, group);
+          multiply(sums, worker, block, group, std::max(first, group_begin),
                    std::min(first + kStrip, group_begin + group_outputs));
         }
       }
+    };
+    parallel_for(workers, 1, [&](int64_t first, int64_t last) {
+      for (int64_t worker = first; worker < last; ++worker)
+        run_share(worker, tasks * worker / workers, tasks * (worker + 1) / workers);
     });
   }
 
  private:
-  struct Block {
-    int64_t first_row;
-    int rows;
-    int64_t corners[kBlockRows];  // the first cell of each row's window
-    const int32_t* baselines[kBlockRows];
-  };
-
-  // Calls body with each tap's distance in cells from the corner of a window.
-  void for_taps(const auto& body) const {
-    const Axis &y = convolution_.y, &x = convolution_.x;
-    for (int tap = 0; tap < y.kernel * x.kernel; ++tap) {
-      body(image_.cell(0, tap / x.kernel * y.dilation, tap % x.kernel * x.dilation));
-    }
-  }
+  static constexpr int kStrip = Sums::kVectors * kLanes;
 
   Block locate(int64_t first_row, int rows) const {
     const Axis &y = convolution_.y, &x = convolution_.x;
@@ -109,51 +97,9 @@ class Product {
     return block;
   }
 
-  template <int Rows, int Vectors>
-  [[gnu::noinline]] void dot_tile(const Block& block, int first_row, int group, int output,
-                                  Floats* dots) const {
-    const uint32_t *rows[Rows], *filters[Vectors];
-    for (int row = 0; row < Rows; ++row) {
-      rows[row] = image_.bits + (block.corners[first_row + row] + group) * image_.cell_words();
-    }
-    for (int v = 0; v < Vectors; ++v)
-      filters[v] = filters_.bits + word_index(output + v * kLanes, 0, filters_.words);
-    Words differences[Rows][Vectors] = {};
-    int64_t word = 0;
-    do {
-      Words counts[Rows][Vectors] = {};
-      const int64_t end = std::min<int64_t>(word + Counter::kRun, filters_.words);
-      do {
-#pragma GCC unroll 2
-        for (int part = 0; part < Counter::kParts; ++part) {
-          Words bits[Vectors];
-#pragma GCC unroll 4
-          for (int v = 0; v < Vectors; ++v)
-            bits[v] = Counter::part(load_words(filters[v] + word * kPanel), part);
-#pragma GCC unroll 16
-          for (int i = 0; i < Rows * Vectors; ++i) {
-            Words& count = counts[i / Vectors][i % Vectors];
-            count += Counter::count(bits[i % Vectors] ^ rows[i / Vectors][offsets_[word] + part]);
-            keep_in_register(count);
-          }
-        }
-      } while (++word < end);
-#pragma GCC unroll 16
-      for (int i = 0; i < Rows * Vectors; ++i) {
-        differences[i / Vectors][i % Vectors] += Counter::total(counts[i / Vectors][i % Vectors]);
-      }
-    } while (Counter::kRun < kMostSize && word < filters_.words);
-#pragma GCC unroll 16
-    for (int i = 0; i < Rows * Vectors; ++i) {
-      const int row = i / Vectors, v = i % Vectors;
-      const Words baseline = load_words(block.baselines[first_row + row] + output + v * kLanes);
-      dots[v * kBlockRows + row] =
-          __builtin_convertvector(Ints(baseline - 2 * differences[row][v]), Floats);
-    }
-  }
-
   // Computes and writes outputs `begin` to `end` of one strip.
-  void multiply(const Block& block, int group, int begin, int end) const {
+  void multiply(const Sums& sums, int worker, const Block& block, int group, int begin,
+                int end) const {
     if (begin >= end) return;
     const int first = begin & -kLanes, vectors = ceil_div(end - first, kLanes);
     if (planes_) {
@@ -163,18 +109,17 @@ class Product {
           static_cast<char*>(output_.data) + (place(block, begin) + block.rows - 1) * size;
       for (int i = 0; i < end - begin; ++i) __builtin_prefetch(target + i * size * area_, 1);
     }
-    Results results;
-    for_tiles(block.rows, vectors, [&]<int Rows, int Vectors>(int row, int vector) {
-      dot_tile<Rows, Vectors>(block, row, group, first + vector * kLanes, &results[vector][row]);
-    });
+    Floats results[Sums::kVectors][kBlockRows];
+    sums.multiply(worker, block, group, first, vectors, results);
     if (image_.any_nan.load(std::memory_order_relaxed)) {
       for (int row = 0; row < block.rows; ++row) {
         bool nan = false;
-        for_taps([&](int64_t cell) { nan |= image_.nans[block.corners[row] + group + cell]; });
+        for (int tap = 0; tap < convolution_.taps(); ++tap)
+          nan |= image_.nans[block.corners[row] + group + image_.tap_cells[tap]];
         for (int v = 0; nan && v < vectors; ++v) results[v][row] = simd::splat(NAN);
       }
     }
-    Affine affines[kStripVectors];
+    Affine affines[Sums::kVectors];
     for (int v = 0; v < vectors; ++v) affines[v] = Affine(weight_, first + v * kLanes);
     simd::with_format(output_.dtype, [&](auto format) {
       void* const data = output_.data;
@@ -209,11 +154,10 @@ class Product {
   const Convolution& convolution_;
   const Weight& weight_;
   const Output output_;
-  const PackedImage<Counter> image_;
-  const Filters<Counter> filters_;
+  const typename Sums::Image image_;
+  const typename Sums::Weights filters_;
   const int area_;
   const bool planes_;
-  int64_t* const offsets_;  // from a window's corner to each of its words
 };
 
 }  // namespace
@@ -221,12 +165,15 @@ class Product {
 void xnor(Context& context, Input input, const Convolution& convolution, const Weight& weight,
           Output output) {
   if (convolution.images == 0) return;
+  const auto run = [&]<class Sums>(std::type_identity<Sums>) {
+    Product<Sums>(context, input, convolution, weight, output).run(context);
+  };
 #ifdef __AVX512F__
-  if (__builtin_cpu_supports("avx512vpopcntdq")) {
-    return Product<LaneCounter>(context, input, convolution, weight, output).run();
-  }
+  if (__builtin_cpu_supports("avx512vpopcntdq"))
+    return run(std::type_identity<CountedSums<LaneCounter>>{});
 #endif
-  Product<ByteCounter>(context, input, convolution, weight, output).run();
+  if (TableSums::suit(convolution, weight)) return run(std::type_identity<TableSums>{});
+  run(std::type_identity<CountedSums<ByteCounter>>{});
 }
 
 }  // namespace compresslib::binary

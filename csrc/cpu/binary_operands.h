@@ -15,6 +15,11 @@
 
 namespace compresslib::binary {
 
+struct WholeWords {
+  static constexpr int kParts = 1;
+  static auto part(auto word, int) { return word; }
+};
+
 // A counter takes each word in kParts parts. Its counts may be added up over kRun words before
 // `total` must turn them into one number a lane.
 struct ByteCounter {
@@ -26,13 +31,9 @@ struct ByteCounter {
   static auto part(auto word, int index) { return word >> 4 * index & 0x0f0f0f0f; }
 
   static Words count(Words nibbles) {
-    const __m128i table = _mm_setr_epi8(0, 1, 1, 2, 1, 2, 2, 3, 1, 2, 2, 3, 2, 3, 3, 4);
-#ifdef __AVX512F__
-    return Words(
-        _mm512_shuffle_epi8(_mm512_maskz_broadcast_i32x4(0xffff, table), __m512i(nibbles)));
-#else
-    return Words(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(table), __m256i(nibbles)));
-#endif
+    alignas(16) static constexpr uint8_t kCounts[] = {0, 1, 1, 2, 1, 2, 2, 3,
+                                                      1, 2, 2, 3, 2, 3, 3, 4};
+    return Words(simd::shuffle(simd::repeat_16(kCounts), simd::Bytes(nibbles)));
   }
 #else
   static constexpr int kParts = 1;
@@ -53,9 +54,8 @@ struct ByteCounter {
 
 #ifdef __AVX512F__
 // For processors with VPOPCNTDQ. Assembly spares every caller a target attribute.
-struct LaneCounter {
-  static constexpr int kRun = kMostSize, kParts = 1;
-  static auto part(auto word, int) { return word; }
+struct LaneCounter : WholeWords {
+  static constexpr int kRun = kMostSize;
 
   static Words count(Words bits) {
     asm("vpopcntd %0, %0" : "+v"(bits));
@@ -86,13 +86,14 @@ struct Cursor {
 };
 
 // The signs of padded images, as [image][y][x][group][word][part].
-template <class Counter>
+template <class Parts>
 struct PackedImage {
   int words;  // of one group of a pixel
   int groups;
   int64_t height, width;
   uint32_t* bits;
-  bool* nans;  // [image][y][x][group]
+  bool* nans;          // [image][y][x][group]
+  int64_t* tap_cells;  // from the corner of a window
   std::atomic<bool> any_nan = false;
 
   PackedImage(Context& context, Input input, const Convolution& convolution)
@@ -103,7 +104,12 @@ struct PackedImage {
     const Axis &y = convolution.y, &x = convolution.x;
     const int64_t cells = convolution.images * height * width * groups;
     const int64_t bytes = cells * (cell_words() * sizeof(uint32_t) + sizeof(bool));
-    bits = reinterpret_cast<uint32_t*>(context.scratch<char>(bytes));
+    const int taps = convolution.taps();
+    // A vector may be read from anywhere in the bits.
+    tap_cells = context.scratch<int64_t>(taps + ceil_div(bytes + simd::kBytes, sizeof(int64_t)));
+    for (int tap = 0; tap < taps; ++tap)
+      tap_cells[tap] = cell(0, tap / x.kernel * y.dilation, tap % x.kernel * x.dilation);
+    bits = reinterpret_cast<uint32_t*>(tap_cells + taps);
     nans = reinterpret_cast<bool*>(bits + cells * cell_words());
     if (height > y.size || width > x.size) std::memset(bits, 0, bytes);
 
@@ -120,7 +126,7 @@ struct PackedImage {
     });
   }
 
-  int cell_words() const { return words * Counter::kParts; }
+  int cell_words() const { return words * Parts::kParts; }
 
   // The first group of a pixel, with y and x counted from the corner of the padding.
   int64_t cell(int64_t image, int64_t y, int64_t x) const {
@@ -133,8 +139,8 @@ struct PackedImage {
   }
 
   static void put(uint32_t* target, int word, uint32_t signs) {
-    for (int i = 0; i < Counter::kParts; ++i)
-      target[word * Counter::kParts + i] = Counter::part(signs, i);
+    for (int i = 0; i < Parts::kParts; ++i)
+      target[word * Parts::kParts + i] = Parts::part(signs, i);
   }
 
   void mark(int64_t cell, bool nan) {
@@ -267,6 +273,21 @@ struct Filters {
         }
       }
     }
+  }
+};
+
+// Rows of the product that are multiplied together. They are whole vectors when transposed.
+struct Block {
+  static constexpr int kRows = 16;
+
+  int64_t first_row;
+  int rows;
+  int64_t corners[kRows];  // the first cell of each row's window
+  const int32_t* baselines[kRows];
+
+  Floats dots(int row, int output, Words differences) const {
+    return __builtin_convertvector(Ints(load_words(baselines[row] + output) - 2 * differences),
+                                   Floats);
   }
 };
 

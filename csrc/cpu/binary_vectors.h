@@ -4,12 +4,14 @@
 #include <algorithm>
 
 #include "api/binary.h"
+#include "cpu/bytes.h"
 #include "cpu/formats.h"
 
 namespace compresslib::binary {
 
 using simd::Floats;
 using simd::Ints;
+using simd::keep_in_register;
 using simd::kLanes;
 using simd::Words;
 
@@ -80,13 +82,6 @@ inline Words load_words(const void* source) {
 }
 
 inline void store_words(void* target, Words words) { std::memcpy(target, &words, sizeof(words)); }
-
-// Stops the compiler from reordering sums or repeating loads, until the tile no longer fits.
-inline void keep_in_register([[maybe_unused]] auto& vector) {
-#ifdef __AVX2__
-  asm("" : "+v"(vector));
-#endif
-}
 
 // The scales and biases of a vector of outputs.
 struct Affine {

@@ -163,7 +163,7 @@ class PlaneTables {
   [[gnu::always_inline]] void add_rows(const Code* codes, int64_t stride, int64_t ahead,
                                        Floats* sums) const {
     // Even bytes carry into odd ones, which is undone below: cheaper than masking each time.
-    Shorts both[Ways][Planes] = {}, odd[Ways][Planes] = {};
+    BytePairs both[Ways][Planes] = {}, odd[Ways][Planes] = {};
     const uint8_t* tables = planes_;
     for (const Code* end = codes + units_ * kTileRows; codes != end; codes += kTileRows) {
 #pragma GCC unroll 8
@@ -178,8 +178,8 @@ class PlaneTables {
 #pragma GCC unroll 8
         for (int i = 0; i < Ways * Planes; ++i) {
           const int way = i / Planes, plane = i % Planes;
-          settle(both[way][plane] += Shorts(found[way][plane]));
-          settle(odd[way][plane] += Shorts(found[way][plane]) >> 8);
+          keep_in_register(both[way][plane] += BytePairs(found[way][plane]));
+          keep_in_register(odd[way][plane] += BytePairs(found[way][plane]) >> 8);
         }
       }
     }

@@ -3,60 +3,12 @@
 // Instructions beyond the tier are assembly, so that the compiler puts them nowhere else.
 #pragma once
 
+#include "cpu/bytes.h"
 #include "cpu/codebook.h"
 
 namespace compresslib::codebook::table {
 
-constexpr int kBytes = sizeof(Floats);
-using Bytes = uint8_t __attribute__((vector_size(kBytes)));
-using SignedBytes = int8_t __attribute__((vector_size(kBytes)));
-using Shorts = uint16_t __attribute__((vector_size(kBytes)));
-
-// Keeps the compiler from regrouping a chain of operations, which would run it out of registers.
-template <class Vector>
-[[gnu::always_inline]] inline void settle([[maybe_unused]] Vector& vector) {
-#ifdef __SSE2__
-  asm volatile("" : "+v"(vector));
-#endif
-}
-
-inline Bytes load_bytes(const void* source) {
-  Bytes bytes;
-  std::memcpy(&bytes, source, sizeof(bytes));
-  return bytes;
-}
-
-inline bool can_shuffle() {
-#if defined(__SSE2__) && !defined(__SSSE3__)
-  return __builtin_cpu_supports("ssse3");
-#else
-  return true;
-#endif
-}
-
-// Within each 16 bytes, picks by the low half of each index. A negative one gives zero.
-inline Bytes shuffle(Bytes table, Bytes indices) {
-#if defined(__AVX512F__)
-  return Bytes(_mm512_shuffle_epi8(__m512i(table), __m512i(indices)));
-#elif defined(__AVX2__)
-  return Bytes(_mm256_shuffle_epi8(__m256i(table), __m256i(indices)));
-#elif defined(__SSE2__)
-  asm("pshufb %1, %0" : "+x"(table) : "x"(indices));
-  return table;
-#else
-  return __builtin_shuffle(table, indices) & Bytes(SignedBytes(indices) >= 0);
-#endif
-}
-
-inline Bytes repeat_16(const uint8_t* bytes) {
-#if defined(__AVX512F__)
-  return Bytes(_mm512_maskz_broadcast_i32x4(0xffff, *reinterpret_cast<const __m128i*>(bytes)));
-#elif defined(__AVX2__)
-  return Bytes(_mm256_broadcastsi128_si256(*reinterpret_cast<const __m128i*>(bytes)));
-#else
-  return load_bytes(bytes);
-#endif
-}
+using namespace simd;
 
 // Each method looks up one field of `Ways` vectors of codes, which share the loads of the tables,
 // in `Planes` tables that lie `pitch` apart. kCycles is for one vector in two planes.
@@ -77,7 +29,7 @@ struct Shuffles {
 #pragma GCC unroll 8
     for (int way = 0; way < Ways; ++way) {
       indices[way] =
-          Bytes(Shorts(load_bytes(codes + way * stride)) >> 4 * field) & uint8_t{kChain - 1};
+          Bytes(BytePairs(load_bytes(codes + way * stride)) >> 4 * field) & uint8_t{kChain - 1};
     }
 #pragma GCC unroll 8
     for (int link = 0; link < kChain / 16; ++link) {
@@ -89,13 +41,13 @@ struct Shuffles {
         for (int way = 0; way < Ways; ++way) {
           const Bytes bytes = shuffle(table, indices[way]);
           halves[half][way][plane] = link ? halves[half][way][plane] ^ bytes : bytes;
-          if (Size > 16) settle(halves[half][way][plane]);
+          if (Size > 16) keep_in_register(halves[half][way][plane]);
         }
       }
       if (16 * (link + 1) == kChain) break;
 #pragma GCC unroll 8
       for (int way = 0; way < Ways; ++way) {
-        settle(indices[way] -= 16);
+        keep_in_register(indices[way] -= 16);
       }
     }
 #pragma GCC unroll 8
@@ -142,7 +94,7 @@ struct Permutes {
 #pragma GCC unroll 8
       for (int i = 0; i < Size / kBytes; ++i) {
         table[i] = load_bytes(tables + plane * pitch + i * kBytes);
-        settle(table[i]);
+        keep_in_register(table[i]);
       }
 #pragma GCC unroll 8
       for (int way = 0; way < Ways; ++way) {
