@@ -1,5 +1,6 @@
-"""The binary ops beside torch's dense, int8 and int4 layers, and beside gemlite's 1-bit layer."""
+"""Frozen binary layers beside torch's dense, int8 and int4 layers, and gemlite's 1-bit layer."""
 
+import copy
 from collections.abc import Callable, Iterator
 from functools import partial
 from importlib.util import find_spec
@@ -9,14 +10,8 @@ from harness import OURS, Row, graphed, main, race
 from torch import Tensor
 from torch.nn import functional as F
 
-from compresslib.ops.binary import (
-    BinaryWeight,
-    binary_conv2d,
-    binary_linear,
-    binary_sign,
-    pack_signs,
-    unpack_signs,
-)
+from compresslib.nn import BinaryConv2d, BinaryLinear
+from compresslib.ops import binary_sign
 
 Layer = Callable[[Tensor], Tensor]
 CACHE_BYTES = 128 * 2**20  # twice the L2 of a Hopper card
@@ -52,12 +47,15 @@ CPU_XNOR = [
     (256, 1024, 1024),
     (1024, 512, 512),
     (257, 1001, 999),
+    (256, 256, 256),
     (1, 4096, 4096),
 ]
-CPU_FLOAT = [(rows, 4096, 4096) for rows in (1, 16, 256)] + [
-    (rows, 1024, 1024) for rows in (1, 7, 1024)
-]
-CPU_CONVOLUTIONS = [(4, 64, 56), (8, 256, 14), (8, 512, 7), (4, 100, 27)]
+CPU_FLOAT = (
+    [(rows, 4096, 4096) for rows in (1, 16, 256)]
+    + [(rows, 1024, 1024) for rows in (1, 7, 1024)]
+    + [(1, 256, 256), (256, 784, 10)]
+)
+CPU_CONVOLUTIONS = [(4, 64, 56), (8, 256, 14), (8, 512, 7), (4, 100, 27), (8, 32, 32)]
 
 
 def contest(
@@ -66,7 +64,7 @@ def contest(
     """Race layers; on a GPU, over copies of their weights and input to leave the cache behind."""
     copies = min(MOST_COPIES, -(-CACHE_BYTES // bytes_read)) if input.is_cuda else 1
     inputs = [input.clone() for _ in range(copies)]
-    calls = {name: [partial(make(), copy) for copy in inputs] for name, make in makers.items()}
+    calls = {name: [partial(make(), each) for each in inputs] for name, make in makers.items()}
     eager = {name: lambda runs=runs: [run() for run in runs] for name, runs in calls.items()}
     yield race(f"{case} eager", eager, input.device.type, copies)
     if input.is_cuda:
@@ -78,13 +76,9 @@ def check(found: Tensor, expected: Tensor) -> None:
     torch.testing.assert_close(found, expected, atol=0.02 * expected.std().item(), rtol=0.02)
 
 
-def fresh(weight: BinaryWeight) -> BinaryWeight:
-    return weight._replace(bits=weight.bits.clone())
-
-
-def int8_layer(input: Tensor, dense: Tensor) -> Layer:
-    """The product alone: its input is already int8, and its output is not scaled."""
-    rows, signs = binary_sign(input).char(), binary_sign(dense).char()
+def int8_layer(rows: Tensor, dense: Tensor) -> Layer:
+    """The product alone: its rows are already signs in int8, and its output is not scaled."""
+    rows, signs = rows.char().contiguous(), binary_sign(dense).char()
     return lambda _: torch._int_mm(rows, signs.T)
 
 
@@ -109,17 +103,20 @@ def linear(
 ) -> Iterator[Row]:
     rows, columns, outputs = shape
     input = torch.randn(rows, columns, device=device, dtype=dtype)
-    weight = pack_signs(torch.randn(outputs, columns, device=device, dtype=dtype))
-    dense, name = unpack_signs(weight), str(dtype).removeprefix("torch.")
+    ours = BinaryLinear(
+        columns, outputs, False, activations=binary_input, frozen=True, device=device, dtype=dtype
+    )
+    library, name = ours.to_dense(), str(dtype).removeprefix("torch.")
+    dense = ours.weight.as_subclass(Tensor)
     makers: dict[str, Callable[[], Layer]] = {
-        OURS: lambda: partial(binary_linear, weight=fresh(weight), binary_input=binary_input),
-        name: lambda: partial(F.linear, weight=dense.clone()),
+        OURS: partial(copy.deepcopy, ours),
+        name: partial(copy.deepcopy, library),
     }
-    expected = F.linear(binary_sign(input) if binary_input else input, dense)
+    expected = library(binary_sign(input) if binary_input else input)
     check(makers[OURS]()(input), expected)
-    if binary_input and rows > 16 and columns % 8 == 0:
-        makers["int8"] = partial(int8_layer, input, dense)
-        check(makers["int8"]()(input).to(dtype) * weight.scale, expected)
+    if binary_input and rows > 16 and (columns % 8 == 0 or not input.is_cuda):
+        makers["int8"] = partial(int8_layer, binary_sign(input), dense)
+        check(makers["int8"]()(input).to(dtype) * ours.scales, expected)
     if not binary_input and rows <= 16 and columns == 8192 and dtype == torch.float16:
         makers["int4"] = partial(int4_layer, input, dense)
         check(makers["int4"]()(input).to(dtype), expected)
@@ -127,7 +124,7 @@ def linear(
             makers["gemlite"] = partial(gemlite_layer, dense)
             check(makers["gemlite"]()(input), expected)
     case = f"{'xnor' if binary_input else 'float'} {rows}x{columns}x{outputs} {name}"
-    yield from contest(case, input, makers, input.nbytes + weight.bits.nbytes)
+    yield from contest(case, input, makers, input.nbytes + ours.bits.nbytes)
 
 
 def convolution(
@@ -136,18 +133,27 @@ def convolution(
     batch, channels, side = shape
     memory = torch.channels_last if last else torch.contiguous_format
     input = torch.randn(batch, channels, side, side, device=device).to(dtype, memory_format=memory)
-    weight = pack_signs(torch.randn(channels, channels, 3, 3, device=device, dtype=dtype))
-    dense = unpack_signs(weight).to(memory_format=memory)
-    ours = partial(binary_conv2d, weight=weight, padding=1, binary_input=binary_input)
-    library = partial(F.conv2d, weight=dense, padding=1)
-    check(ours(input), library(binary_sign(input) if binary_input else input))
+    ours = BinaryConv2d(
+        channels, channels, 3, padding=1, bias=False, activations=binary_input, frozen=True
+    ).to(device, dtype)
+    library = ours.to_dense().to(memory_format=memory)
+    expected = library(binary_sign(input) if binary_input else input)
+    check(ours(input), expected)
+    makers: dict[str, Callable[[], Layer]] = {
+        OURS: lambda: ours,
+        str(dtype).removeprefix("torch."): lambda: library,
+    }
+    if binary_input and not input.is_cuda:
+        windows = F.unfold(binary_sign(input), 3, padding=1).mT.flatten(0, 1)
+        makers["int8"] = partial(int8_layer, windows, ours.weight.flatten(1))
+        check(makers["int8"]()(input) * ours.scales, expected.movedim(1, -1).flatten(0, 2))
     kind, layout = "xnor" if binary_input else "float", "NHWC" if last else "NCHW"
-    makers = {OURS: lambda: ours, str(dtype).removeprefix("torch."): lambda: library}
     yield from contest(
         f"{kind} 3x3 {batch}x{channels}x{side}x{side} {layout}", input, makers, input.nbytes
     )
 
 
+@torch.no_grad()
 def run(device: str) -> Iterator[Row]:
     if device == "cpu":
         for shape in CPU_XNOR:

@@ -34,7 +34,8 @@ def bits_shape(outputs: int, columns: int) -> tuple[int, int, int]:
 
 
 def take_signs(values: Tensor) -> Tensor:
-    return torch.where(values < 0, -1.0, torch.where(values >= 0, 1.0, values))
+    # Several times as fast as `where` on a CPU, and a NaN stays one.
+    return values.clamp(-1, 0).floor_().mul_(2).add_(1)
 
 
 def shape_like(rows: Tensor, shape: Sequence[int]) -> Tensor:

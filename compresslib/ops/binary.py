@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ._backends import CUDA_LOADED
 from ._binary_reference import (
     BinaryWeight,
     bits_shape,
@@ -66,7 +67,9 @@ def _product(
 
 
 def _pass_through(gradient: Tensor, values: Tensor) -> Tensor:
-    return gradient.masked_fill(values.abs() > 1, 0)
+    # Zero from the first value beyond 1 on, in a single pass.
+    beyond = 1 + torch.finfo(values.dtype).eps
+    return torch.ops.aten.hardtanh_backward.default(gradient, values, -beyond, beyond)
 
 
 class _Sign(torch.autograd.Function):
@@ -128,6 +131,12 @@ class _Product(torch.autograd.Function):
         return to_input, None, to_scale, to_bias, None, None, None, None
 
 
+def _needs_gradient(input: Tensor, scale: Tensor, bias: Tensor | None) -> bool:
+    return torch.is_grad_enabled() and (
+        input.requires_grad or scale.requires_grad or (bias is not None and bias.requires_grad)
+    )
+
+
 def _apply(
     input: Tensor,
     weight: BinaryWeight,
@@ -137,9 +146,7 @@ def _apply(
     dtype: torch.dtype,
 ) -> Tensor:
     bits, scale, shape = weight
-    if torch.is_grad_enabled() and (
-        input.requires_grad or scale.requires_grad or (bias is not None and bias.requires_grad)
-    ):
+    if _needs_gradient(input, scale, bias):
         return _Product.apply(input, bits, scale, bias, shape, window, binary_input, dtype)
     return _product(input, weight, bias, window, binary_input, dtype)
 
@@ -190,6 +197,20 @@ def _output_dtype(input: Tensor) -> torch.dtype:
     return input.dtype
 
 
+def _is_plain_inference(input: Tensor, weight: BinaryWeight, bias: Tensor | None) -> bool:
+    """Whether an op may be called at once. It checks its operands far faster than Python can."""
+    if torch.compiler.is_compiling() or type(weight) is not BinaryWeight:
+        return False
+    bits, scale, _ = weight
+    return (
+        _is_native(input, scale, bias)
+        and (input.is_cpu or (input.is_cuda and CUDA_LOADED))
+        and not (bits.is_meta or scale.is_meta or (bias is not None and bias.is_meta))
+        and not torch._C._is_any_autocast_enabled()
+        and not _needs_gradient(input, scale, bias)
+    )
+
+
 def binary_sign(values: Tensor) -> Tensor:
     """-1 below zero, +1 from -0.0 up, NaN for NaN. Gradients pass where |values| <= 1."""
     check_floating(values=values)
@@ -207,7 +228,10 @@ def pack_signs(weight: Tensor, scale: Tensor | None = None) -> BinaryWeight:
     rows = weight.detach().movedim(1, -1).flatten(1).contiguous()
     bits = pack_op(rows) if _is_native(rows) else pack_reference(rows)
     exact = torch.promote_types(rows.dtype, torch.float32)
-    magnitude = torch.linalg.vector_norm(rows, 1, dim=1, dtype=exact) / rows.shape[1]
+    if rows.is_cpu:  # where torch's norm is not vectorised
+        magnitude = rows.abs().mean(1, dtype=exact)
+    else:
+        magnitude = torch.linalg.vector_norm(rows, 1, dim=1, dtype=exact) / rows.shape[1]
     if scale is None:
         return BinaryWeight(bits, magnitude.to(rows.dtype), tuple(weight.shape))
     _check(None, BinaryWeight(bits, scale, weight.shape), None, (2, 4))
@@ -230,6 +254,13 @@ def binary_linear(
     The output has the input's type, or autocast's; scale and bias may have any floating type.
     Differentiable in input, scale and bias.
     """
+    if _is_plain_inference(input, weight, bias):
+        bits, scale, size = weight
+        if size == (scale.numel(), *input.shape[-1:]):
+            try:
+                return linear_op(input.contiguous(), bits, scale, bias, binary_input, input.dtype)
+            except RuntimeError:
+                pass  # the long way puts the operands in order, or names what is wrong
     _check(input, weight, bias, (2,))
     shape = input.shape
     if not shape or shape[-1] != weight.shape[1]:
@@ -258,6 +289,15 @@ def binary_conv2d(
     Padding adds true zeros, which are neither +1 nor -1. The output keeps the input's memory
     format; types and gradients are as in `binary_linear`.
     """
+    if binary_input and _is_plain_inference(input, weight, bias):
+        filters, size = weight.shape, input.shape
+        ranks_fit = len(filters) == len(size) == 4
+        if ranks_fit and filters[0] == weight.scale.numel() and filters[1] * groups == size[1]:
+            window = make_window(filters[2:], stride, padding, dilation, groups)
+            try:
+                return _product(input, weight, bias, window, True, input.dtype)
+            except RuntimeError:
+                pass  # as in binary_linear
     _check(input, weight, bias, (4,))
     shape = input.shape
     window = make_window(weight.shape[2:], stride, padding, dilation, groups)

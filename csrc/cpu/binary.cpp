@@ -10,7 +10,7 @@ namespace {
 
 constexpr int kBlockRows = Block::kRows;
 
-void transpose(Floats* square) {
+[[gnu::always_inline]] inline void transpose(Floats* square) {
   const auto interleave = []<int Half, size_t... Lane>(Floats a, Floats b,
                                                        std::index_sequence<Lane...>) {
     return __builtin_shufflevector(a, b, (Half * kLanes / 2 + Lane / 2 + Lane % 2 * kLanes)...);
@@ -60,18 +60,24 @@ class Product {
         std::min<int64_t>(sheet, kBlockRows) * Sums::kVectors * (3 * filters_.words + 8);
     const int workers = std::min<int64_t>(thread_count(), ceil_div(tasks, kGrain / work + 1));
     const Sums sums(context, convolution_, image_, filters_, workers);
+    // Divides only at its start, since a narrow block is no more work than a few divisions.
     const auto run_share = [&](int worker, int64_t task, int64_t end) {
-      while (task < end) {
-        const int64_t index = task / across, row = index % down * kBlockRows;
-        const Block block =
-            locate(index / down * sheet + row, std::min<int64_t>(kBlockRows, sheet - row));
-        int gathered = -1;
-        for (int64_t strip = task % across; strip < across && task < end; ++strip, ++task) {
-          const int group = strip / strips, group_begin = group * group_outputs;
-          const int first = (group_begin & -kLanes) + strip % strips * kStrip;
-          if (std::exchange(gathered, group) != group) sums.gather(worker, block, group);
-          multiply(sums, worker, block, group, std::max(first, group_begin),
-                   std::min(first + kStrip, group_begin + group_outputs));
+      const int64_t index = task / across;
+      int64_t first_row = index / down * sheet + index % down * kBlockRows;
+      int group = task % across / strips, strip = task % strips;
+      for (Cursor at(first_row, convolution_.y.outputs, convolution_.x.outputs); task < end;
+           group = 0) {
+        const int64_t left = planes_ ? area_ - (first_row - at.image * area_) : rows - first_row;
+        const Block block = locate(at, first_row, std::min<int64_t>(kBlockRows, left));
+        first_row += block.rows;
+        for (; group < convolution_.groups && task < end; ++group, strip = 0) {
+          sums.gather(worker, block, group);
+          const int group_begin = group * group_outputs;
+          for (; strip < strips && task < end; ++strip, ++task) {
+            const int first = (group_begin & -kLanes) + strip * kStrip;
+            multiply(sums, worker, block, group, std::max(first, group_begin),
+                     std::min(first + kStrip, group_begin + group_outputs));
+          }
         }
       }
     };
@@ -84,15 +90,25 @@ class Product {
  private:
   static constexpr int kStrip = Sums::kVectors * kLanes;
 
-  Block locate(int64_t first_row, int rows) const {
+  // Moves `at` past the block.
+  Block locate(Cursor& at, int64_t first_row, int rows) const {
     const Axis &y = convolution_.y, &x = convolution_.x;
-    Block block{first_row, rows};
-    Cursor at(first_row, y.outputs, x.outputs);
-    for (int row = 0; row < rows; ++row, at.advance()) {
-      const int kind =
-          filters_.y_borders.kind(at.y) * filters_.x_borders.kinds + filters_.x_borders.kind(at.x);
-      block.corners[row] = image_.cell(at.image, at.y * y.stride, at.x * x.stride);
-      block.baselines[row] = filters_.baselines + int64_t{kind} * filters_.padded_outputs;
+    const Borders x_borders = filters_.x_borders;
+    const int64_t pitch = filters_.padded_outputs, step = image_.cell(0, 0, x.stride);
+    Block block;
+    block.rows = rows;
+    block.place = planes_ ? at.image * (weight_.outputs - 1) * area_ + first_row
+                          : first_row * weight_.outputs;
+    for (int row = 0; row < rows;) {
+      const int32_t* line =
+          filters_.baselines + filters_.y_borders.kind(at.y) * x_borders.kinds * pitch;
+      int64_t corner = image_.cell(at.image, at.y * y.stride, at.x * x.stride);
+      const int count = std::min(at.width - at.x, rows - row), first = at.x;
+      for (int i = 0; i < count; ++i, ++row, corner += step) {
+        block.corners[row] = corner;
+        block.baselines[row] = line + x_borders.kind(first + i) * pitch;
+      }
+      at.advance(count);
     }
     return block;
   }
@@ -102,12 +118,17 @@ class Product {
                 int end) const {
     if (begin >= end) return;
     const int first = begin & -kLanes, vectors = ceil_div(end - first, kLanes);
+    // More streams than the hardware follows: fetch the targets while the sums are computed.
+    const int64_t size = output_.dtype == Dtype::float32 ? 4 : 2;
+    const char* target = static_cast<char*>(output_.data) + place(block, begin) * size;
     if (planes_) {
-      // More streams than the hardware follows: fetch the targets while the tiles are computed.
-      const int64_t size = output_.dtype == Dtype::float32 ? 4 : 2;
-      const char* target =
-          static_cast<char*>(output_.data) + (place(block, begin) + block.rows - 1) * size;
-      for (int i = 0; i < end - begin; ++i) __builtin_prefetch(target + i * size * area_, 1);
+      for (int i = 0; i < end - begin; ++i)
+        __builtin_prefetch(target + (int64_t{i} * area_ + block.rows - 1) * size, 1);
+    } else {
+      for (int row = 0; row < block.rows; ++row, target += weight_.outputs * size) {
+        for (int byte = 0; byte < (end - begin) * size; byte += 64)
+          __builtin_prefetch(target + byte, 1);
+      }
     }
     Floats results[Sums::kVectors][kBlockRows];
     sums.multiply(worker, block, group, first, vectors, results);
@@ -119,26 +140,30 @@ class Product {
         for (int v = 0; nan && v < vectors; ++v) results[v][row] = simd::splat(NAN);
       }
     }
-    Affine affines[Sums::kVectors];
-    for (int v = 0; v < vectors; ++v) affines[v] = Affine(weight_, first + v * kLanes);
     simd::with_format(output_.dtype, [&](auto format) {
       void* const data = output_.data;
       const int64_t stride = planes_ ? area_ : weight_.outputs, corner = place(block, first);
       const int rows = block.rows, from = begin - first, to = end - first;
-      for (int row = 0; !planes_ && row < rows; ++row) {
-        for (int v = 0, lane = 0; lane < to; ++v, lane += kLanes) {
-          store(format, data, corner + row * stride + lane, affines[v](results[v][row]),
-                from - lane, to - lane);
+      for (int v = 0, lane = 0; lane < to; ++v, lane += kLanes) {
+        const Affine affine(weight_, first + lane);
+        const bool whole = from <= lane && lane + kLanes <= to;
+        if (!planes_) {
+          for (int row = 0; row < rows; ++row) {
+            store(format, data, corner + row * stride + lane, affine(results[v][row]),
+                  whole ? 0 : from - lane, whole ? kLanes : to - lane);
+          }
+          continue;
         }
-      }
-      for (int v = 0, lane = 0; planes_ && lane < to; ++v, lane += kLanes) {
         for (int row = 0; row < rows; row += kLanes) {
-          Floats* square = results[v] + row;
+          Floats square[kLanes];
+#pragma GCC unroll 16
           for (int i = 0; i < kLanes; ++i)
-            square[i] = row + i < rows ? affines[v](square[i]) : Floats{};
+            square[i] = affine(results[v][std::min(row + i, rows - 1)]);
           transpose(square);
-          for (int i = std::max(from, lane); i < std::min(to, lane + kLanes); ++i) {
-            store(format, data, corner + i * stride + row, square[i - lane], 0, rows - row);
+#pragma GCC unroll 16
+          for (int i = 0; i < kLanes; ++i) {
+            if (whole || (from <= lane + i && lane + i < to))
+              store(format, data, corner + (lane + i) * stride + row, square[i], 0, rows - row);
           }
         }
       }
@@ -147,8 +172,7 @@ class Product {
 
   // Where an output of the block's first row goes.
   int64_t place(const Block& block, int output) const {
-    if (!planes_) return block.first_row * weight_.outputs + output;
-    return (block.first_row / area_ * (weight_.outputs - 1) + output) * area_ + block.first_row;
+    return block.place + output * int64_t{planes_ ? area_ : 1};
   }
 
   const Convolution& convolution_;

@@ -27,7 +27,7 @@ class CountedSums {
 
   void multiply(int /*worker*/, const Block& block, int group, int output, int vectors,
                 Floats (*dots)[Block::kRows]) const {
-    for_tiles(block.rows, vectors, [&]<int Rows, int Vectors>(int row, int vector) {
+    for_tiles<kVectors>(block.rows, vectors, [&]<int Rows, int Vectors>(int row, int vector) {
       dot_tile<Rows, Vectors>(block, row, group, output + vector * kLanes, &dots[vector][row]);
     });
   }

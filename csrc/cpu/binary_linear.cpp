@@ -25,13 +25,27 @@ Floats look_up(Floats table, Words bits) {
 #endif
 }
 
+// Moves on to the next table's bits, for a run of kRunTables. On AMD's processors shifts compete
+// with the permutes, so a multiplication stands in, which reaches only the lower 16 bits.
+constexpr int kRunTables = kTableBits > 1 ? 16 / kTableBits : kWordTables;
+
+Words next_bits(Words bits) {
+#if defined(__AVX512F__)
+  return Words(_mm512_mulhi_epu16(__m512i(bits), _mm512_set1_epi16(1 << (16 - kTableBits))));
+#elif defined(__AVX2__)
+  return Words(_mm256_mulhi_epu16(__m256i(bits), _mm256_set1_epi16(1 << (16 - kTableBits))));
+#else
+  return bits >> kTableBits;
+#endif
+}
+
 void fill_tables(auto format, const void* data, int64_t first, int count, Floats* tables,
                  int stride) {
   Floats signs[kTableBits];
-  for (int i = 0; i < kTableBits * kLanes; ++i) {
-    const int bit = i / kLanes, lane = i % kLanes;
-    signs[bit][lane] = kTableBits > 1 && lane >> bit & 1 ? -1 : 1;
-  }
+#pragma GCC unroll 4
+  for (int bit = 0; bit < kTableBits; ++bit)
+    signs[bit] =
+        (lane_numbers() >> bit & (kTableBits > 1)) != 0 ? simd::splat(-1.f) : simd::splat(1.f);
   for (int column = 0; column < count; column += kWordBits) {
     float values[kWordBits];
 #pragma GCC unroll 8
@@ -63,19 +77,27 @@ void add_tile(const Floats* tables, int stride, const Weight& weight, int output
   Floats sums[Rows][Vectors] = {};
   for (int word = 0; word < words; ++word) {
     Words bits[Vectors];
+#pragma GCC unroll 3
+    for (int first = 0; first < kWordTables; first += kRunTables) {
+#pragma GCC unroll 8
+      for (int v = 0; v < Vectors; ++v)
+        bits[v] = load_words(sources[v] + word * kPanel) >> first * kTableBits;
+      const int steps = std::min(kRunTables, kWordTables - first);
+#pragma GCC unroll 5
+      for (int step = 0; step < steps; ++step, tables += stride) {
+#pragma GCC unroll 8
+        for (int v = 0; v < Vectors; ++v) {
+          if (step) bits[v] = next_bits(bits[v]);
+        }
 #pragma GCC unroll 4
-    for (int v = 0; v < Vectors; ++v) bits[v] = load_words(sources[v] + word * kPanel);
-#pragma GCC unroll 1
-    for (int step = 0; step < kWordTables; ++step, tables += stride) {
-#pragma GCC unroll 4
-      for (int row = 0; row < Rows; ++row) {
-        Floats table = tables[row];
-        keep_in_register(table);
-#pragma GCC unroll 4
-        for (int v = 0; v < Vectors; ++v) sums[row][v] += look_up(table, bits[v]);
+        for (int row = 0; row < Rows; ++row) {
+          Floats table = tables[row];
+          keep_in_register(table);
+#pragma GCC unroll 8
+          for (int v = 0; v < Vectors; ++v)
+            keep_in_register(sums[row][v] += look_up(table, bits[v]));
+        }
       }
-#pragma GCC unroll 4
-      for (int v = 0; v < Vectors; ++v) bits[v] >>= kTableBits;
     }
   }
 #pragma GCC unroll 16
@@ -95,7 +117,7 @@ void multiply(auto format, const void* input, int64_t first_row, int rows, const
       fill_tables(format, input, (first_row + row) * weight.columns + column,
                   std::min(words * kWordBits, weight.columns - column), tables + row, rows);
     }
-    for_tiles(rows, vectors, [&]<int Rows, int Vectors>(int row, int vector) {
+    for_tiles<kMostVectors>(rows, vectors, [&]<int Rows, int Vectors>(int row, int vector) {
       add_tile<Rows, Vectors>(tables + row, rows, weight, first_output + vector * kLanes, word,
                               words, totals + row * kMostVectors + vector);
     });
@@ -129,7 +151,7 @@ void linear(Context&, Input input, int64_t rows, const Weight& weight, void* out
   // Every range builds the tables anew, so there are as few as keep the threads evenly busy.
   const int64_t fewest = ceil_div(vectors, kMostVectors), threads = thread_count();
   const int64_t wanted = blocks < 4 * threads ? round_up(fewest, threads) : fewest;
-  const int range = round_up(ceil_div(vectors, wanted), kStripVectors);
+  const int range = round_up(ceil_div(vectors, wanted), 2 * kStripVectors);
   const int64_t work =
       std::min<int64_t>(rows, kTileRows) * range * weight.words() * kWordTables * 2;
   parallel_for(ceil_div(vectors, range) * blocks, kGrain / work, [&](int64_t begin, int64_t end) {

@@ -78,8 +78,9 @@ struct Cursor {
         height(height),
         width(width) {}
 
-  void advance() {
-    if (++x < width) return;
+  // No further than the end of the line.
+  void advance(int64_t count = 1) {
+    if (x + count < width) return void(x += count);
     x = 0;
     if (++y == height) y = 0, ++image;
   }
@@ -152,14 +153,22 @@ struct PackedImage {
                    int64_t end) {
     const Axis &y = convolution.y, &x = convolution.x;
     const int channels = convolution.channels;
+    const int64_t pitch = cell_words();
+    // Without padding, all lines follow each other.
+    const bool unbroken = height == y.size && width == x.size;
     Cursor at(begin, y.size, x.size);
-    for (int64_t pixel = begin; pixel < end; ++pixel, at.advance()) {
+    for (int64_t pixel = begin, count; pixel < end; pixel += count, at.advance(count)) {
+      count = unbroken ? end - pixel : std::min<int64_t>(at.width - at.x, end - pixel);
       const int64_t first = cell(at.image, at.y + y.before, at.x + x.before);
-      for (int group = 0; group < groups; ++group) {
-        uint32_t* target = bits + (first + group) * cell_words();
-        mark(first + group, pack_row(format, data, (pixel * groups + group) * channels, channels,
-                                     [=](int word, uint32_t signs) { put(target, word, signs); }));
+      uint32_t* target = bits + first * pitch;
+      int64_t index = pixel * groups * channels;
+      bool any = false;
+      for (bool *nan = nans + first, *last = nan + count * groups; nan != last;
+           ++nan, index += channels, target += pitch) {
+        any |= * nan = pack_row(format, data, index, channels,
+                                [=](int word, uint32_t signs) { put(target, word, signs); });
       }
+      if (any) any_nan.store(true, std::memory_order_relaxed);
     }
   }
 
@@ -168,6 +177,7 @@ struct PackedImage {
     const Axis &y = convolution.y, &x = convolution.x;
     const int area = y.size * x.size, runs = ceil_div(area, kLanes),
               channels = convolution.channels;
+    constexpr int kValueBytes = sizeof(typename decltype(format)::Bits);
     for (int64_t run = begin; run < end; ++run) {
       const int64_t image = run / runs;
       const int pixel = run % runs * kLanes, count = std::min(kLanes, area - pixel);
@@ -182,6 +192,8 @@ struct PackedImage {
           Words signs{}, bit = Words{} + 1;
           for (int left = std::min(kWordBits, channels - word * kWordBits); left > 0;
                --left, index += area, bit += bit) {
+            // There are more planes than the hardware follows.
+            __builtin_prefetch(static_cast<const char*>(data) + index * kValueBytes + 128);
             const Floats values = load(format, data, index, count);
             signs = values < 0 ? signs | bit : signs;
             nan = values != values ? bit : nan;
@@ -280,8 +292,8 @@ struct Filters {
 struct Block {
   static constexpr int kRows = 16;
 
-  int64_t first_row;
   int rows;
+  int64_t place;           // of its first row's first output
   int64_t corners[kRows];  // the first cell of each row's window
   const int32_t* baselines[kRows];
 

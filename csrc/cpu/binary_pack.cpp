@@ -22,8 +22,7 @@ void pack(Context&, Input values, int rows, int columns, uint32_t* bits) {
 }
 
 void unpack(Context&, const Weight& weight, Output dense) {
-  Words lane_bits;
-  for (int lane = 0; lane < kLanes; ++lane) lane_bits[lane] = 1u << lane;
+  const Words lane_bits = 1 << Words(lane_numbers());
   const int columns = weight.columns;
   parallel_for(weight.outputs, kGrain * kLanes / columns, [=](int64_t begin, int64_t end) {
     for (int64_t row = begin; row < end; ++row) {

@@ -25,7 +25,7 @@ class TableSums {
   // With enough rows to pay for spreading the weight out, and enough outputs to fill its vectors.
   static bool suit(const Convolution& convolution, const Weight& weight) {
     const int outputs = weight.outputs / convolution.groups;
-    return simd::can_shuffle() && convolution.output_pixels() >= 12 && 2 * outputs > kBytes &&
+    return simd::can_shuffle() && convolution.output_pixels() > 4 && 2 * outputs > kBytes &&
            (convolution.groups == 1 || outputs % kBytes == 0) &&
            int64_t{convolution.taps()} * round_up(convolution.channels, kWordBits) <= UINT16_MAX;
   }
@@ -90,11 +90,11 @@ class TableSums {
     const uint16_t* choices = choices_ + int64_t{worker} * Block::kRows * pitch_;
     const Bytes* weights = weights_ + int64_t{output / kBytes} * nibbles_;
     const auto count = vectors > 4 ? &TableSums::count<2> : &TableSums::count<1>;
-    Totals totals[Block::kRows] = {};
+    Totals totals[Block::kRows];
     for (int nibble = 0; nibble < nibbles_; nibble += kMostNibbles) {
       for (int row = 0; row < block.rows; row += 2 * kPairs) {
         (this->*count)(choices + row / 2 * pitch_ + nibble, weights + nibble,
-                       std::min(kMostNibbles, nibbles_ - nibble), totals + row);
+                       std::min(kMostNibbles, nibbles_ - nibble), nibble > 0, totals + row);
       }
     }
     for (int row = 0; row < block.rows; ++row) {
@@ -172,7 +172,7 @@ class TableSums {
 
   template <int Vectors>
   [[gnu::noinline]] void count(const uint16_t* choices, const Bytes* weights, int nibbles,
-                               Totals* totals) const {
+                               bool adds, Totals* totals) const {
     // Both sums wrap, and each half of a byte carries into the next. They are parted below.
     Bytes plain[kPairs][Vectors] = {}, shifted[kPairs][Vectors] = {};
     for (const uint16_t* end = choices + nibbles; choices != end;
@@ -207,10 +207,12 @@ class TableSums {
       // The top half byte has nothing above it, and each sum then frees the one below.
       const BytePairs fourth = high >> 8, third = ((low >> 8) - (fourth << 4)) & 255;
       const BytePairs second = (high - (third << 4)) & 255, first = (low - (second << 4)) & 255;
-      totals[2 * pair][v][0] += first;
-      totals[2 * pair + 1][v][0] += second;
-      totals[2 * pair][v][1] += third;
-      totals[2 * pair + 1][v][1] += fourth;
+      const BytePairs counts[] = {first, second, third, fourth};
+#pragma GCC unroll 4
+      for (int j = 0; j < 4; ++j) {
+        BytePairs& total = totals[2 * pair + j % 2][v][j / 2];
+        total = adds ? total + counts[j] : counts[j];
+      }
     }
   }
 

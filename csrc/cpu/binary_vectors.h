@@ -2,6 +2,7 @@
 #pragma once
 
 #include <algorithm>
+#include <utility>
 
 #include "api/binary.h"
 #include "cpu/bytes.h"
@@ -18,36 +19,32 @@ using simd::Words;
 // A tile of results fills half the registers: kTileRows rows of a strip of outputs.
 constexpr int kTileRows = 4;
 constexpr int kStripVectors = kLanes == 16 ? 4 : 2;
-constexpr int kStrip = kStripVectors * kLanes;
 
 // Less work than this many vector instructions is not worth waking another thread for.
 constexpr int64_t kGrain = 1 << 14;
+
+inline Ints lane_numbers() {
+  return []<int... Lane>(std::integer_sequence<int, Lane...>) {
+    return Ints{Lane...};
+  }(std::make_integer_sequence<int, kLanes>{});
+}
 
 // At most `count` values from `index` on, and zeros after them.
 template <class Format>
 [[gnu::always_inline]] inline Floats load(Format, const void* data, int64_t index, int64_t count) {
   const auto* source = static_cast<const typename Format::Bits*>(data) + index;
-
-  if (count >= kLanes) [[likely]] {
-    typename Format::Packed whole;
-    std::memcpy(&whole, source, sizeof(whole));
-    return Format::widen(whole);
-  }
-  typename Format::Packed part{};
-#ifdef __AVX512F__
-  const __mmask16 lanes = count > 0 ? (1 << count) - 1 : 0;
-  if constexpr (sizeof(*source) == 4) {
-    part = _mm512_maskz_loadu_ps(lanes, source);
-  } else {
-    part = typename Format::Packed(_mm256_maskz_loadu_epi16(lanes, source));
-  }
-#else
-  for (int lane = 0; lane < count; ++lane) part[lane] = source[lane];
+  if (count >= kLanes) [[likely]]
+    return simd::load_as<Format>(source, kLanes);
+#if defined(__AVX2__) && !defined(__AVX512F__)
+  if constexpr (sizeof(*source) == 4)
+    return _mm256_maskload_ps(source, __m256i(lane_numbers() < int(count)));
 #endif
-  return Format::widen(part);
+  return simd::load_as<Format>(source, std::max<int64_t>(count, 0));
 }
 
-inline Floats load(Input input, int64_t index, int64_t count) {
+[[gnu::always_inline]] inline Floats load(Input input, int64_t index, int64_t count) {
+  if (input.dtype == Dtype::float32) [[likely]]
+    return load(simd::Single{}, input.data, index, count);
   return simd::with_format(input.dtype,
                            [=](auto format) { return load(format, input.data, index, count); });
 }
@@ -125,19 +122,24 @@ inline uint32_t negative_lanes(Floats values) {
   return simd::equal_lanes(Floats(nans), Floats{}) != (1 << kLanes) - 1;
 }
 
-// Calls tile<Rows, Vectors>(row, vector) to cover some rows of some vectors of outputs.
-template <class Tile>
-void for_tiles(int rows, int vectors, const Tile& tile) {
-  const auto down = [&]<int Vectors>(int vector) {
-    int row = 0;
-    for (; row + kTileRows <= rows; row += kTileRows)
-      tile.template operator()<kTileRows, Vectors>(row, vector);
-    for (; row < rows; ++row) tile.template operator()<1, Vectors>(row, vector);
-  };
-  int vector = 0;
-  for (; vector + kStripVectors <= vectors; vector += kStripVectors)
-    down.template operator()<kStripVectors>(vector);
-  for (; vector < vectors; ++vector) down.template operator()<1>(vector);
+template <int Rows, int Vectors>
+[[gnu::always_inline]] inline void tiles_across(int row, int vector, int vectors,
+                                                const auto& tile) {
+  for (; vector + Vectors <= vectors; vector += Vectors)
+    tile.template operator()<Rows, Vectors>(row, vector);
+  if constexpr (Vectors > 1) tiles_across<Rows, Vectors / 2>(row, vector, vectors, tile);
+}
+
+// Calls tile<Rows, Vectors>(row, vector) to cover some rows of at most Most vectors of outputs.
+template <int Most>
+[[gnu::always_inline]] inline void for_tiles(int rows, int vectors, const auto& tile) {
+  int row = 0;
+  for (; row + kTileRows <= rows; row += kTileRows)
+    tiles_across<kTileRows, kStripVectors>(row, 0, vectors, tile);
+  // Fewer rows take more vectors, so that additions do not wait for each other.
+  constexpr int kWide = std::min(Most, 2 * kStripVectors);
+  if (rows & 2) tiles_across<2, kWide>(row, 0, vectors, tile);
+  if (rows & 1) tiles_across<1, kWide>(rows - 1, 0, vectors, tile);
 }
 
 }  // namespace compresslib::binary

@@ -1,7 +1,6 @@
 #include "api/binary.h"
 
 #include <algorithm>
-#include <array>
 
 #include "ops/convolution.h"
 
@@ -33,14 +32,10 @@ Tensor aligned(const Tensor& bits) {
 }
 
 Tensor dense_linear(const Tensor& input, const Tensor& weight, std::optional<Tensor> bias) {
-  using torch::stable::detail::from;
   if (bias && bias->scalar_type() != input.scalar_type()) {
     bias = torch::stable::to(*bias, input.scalar_type());
   }
-  std::array stack{from(input), from(weight), from(bias)};
-  TORCH_ERROR_CODE_CHECK(
-      torch_call_dispatcher("aten::linear", "", stack.data(), TORCH_ABI_VERSION));
-  return torch::stable::detail::to<Tensor>(stack[0]);
+  return call_torch("aten::linear", input, weight, bias);
 }
 
 Tensor pack_op(Tensor values) {

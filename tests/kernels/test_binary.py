@@ -155,6 +155,14 @@ def test_counts_do_not_overflow_when_every_sign_differs(device, rows):
     assert (binary_linear(-ones, pack_signs(ones), binary_input=True) == -70_000).all()
 
 
+@pytest.mark.parametrize("columns", [65_504, 65_536])
+def test_tables_do_not_overflow_when_every_sign_differs(natively, columns):
+    ones = torch.ones(40, columns)
+    input = ones[:7] * torch.tensor([-1, -1, 1, -1, -1, 1, -1])[:, None]
+    output = binary_linear(input, pack_signs(ones), binary_input=True)
+    assert_equal(output, (input[:, :1] * columns).expand(7, 40))
+
+
 @given(
     st.sampled_from(DTYPES),
     st.booleans(),
@@ -187,11 +195,11 @@ def test_float32_keeps_its_precision_beside_outliers(device):
 
 
 @both_inputs
-@pytest.mark.parametrize("rows", [2, 9])
-def test_bits_past_the_edges_are_ignored(device, binary_input, rows):
-    weight, bias, _ = layer(device, 5, 40)
+@pytest.mark.parametrize(("rows", "outputs"), [(2, 5), (9, 5), (9, 37)])
+def test_bits_past_the_edges_are_ignored(device, binary_input, rows, outputs):
+    weight, bias, _ = layer(device, outputs, 40)
     input = torch.randn(rows, 40, device=device)
-    dirty = weight._replace(bits=weight.bits | ~pack_signs(-input.new_ones(5, 40)).bits)
+    dirty = weight._replace(bits=weight.bits | ~pack_signs(-input.new_ones(outputs, 40)).bits)
     assert_equal(
         binary_linear(input, dirty, bias, binary_input=binary_input),
         binary_linear(input, weight, bias, binary_input=binary_input),
@@ -308,6 +316,20 @@ def test_xnor_convolution_of_any_geometry(device, memory, counts, size, kernel, 
     check_xnor_convolution(device, memory, shape, groups * outputs, kernel, groups, **options)
 
 
+@settings(max_examples=40)
+@given(
+    st.sampled_from([torch.contiguous_format, torch.channels_last]),
+    st.tuples(st.integers(1, 2), st.integers(2, 140), st.sampled_from([17, 32, 45, 64, 130, 192])),
+    pairs(3, 21),
+    pairs(1, 3),
+    st.fixed_dictionaries({"stride": pairs(1, 2), "padding": pairs(1, 2), "dilation": pairs(1, 2)}),
+)
+def test_wide_xnor_convolution_of_any_geometry(natively, memory, counts, size, kernel, options):
+    groups, channels, outputs = counts
+    shape = (3, groups * channels, *size)
+    check_xnor_convolution("cpu", memory, shape, groups * outputs, kernel, groups, **options)
+
+
 @pytest.mark.gpu
 @pytest.mark.slow
 @both_formats
@@ -331,7 +353,7 @@ def test_convolution_in_each_type(device, dtype, binary_input, memory):
 
 
 @both_formats
-@pytest.mark.parametrize(("channels", "outputs"), [(40, 16), (1, 2)])
+@pytest.mark.parametrize(("channels", "outputs"), [(40, 16), (8, 64), (1, 2)])
 def test_nan_pixel_reaches_only_the_outputs_that_read_it(device, memory, channels, outputs):
     weight, bias, _ = layer(device, 2 * outputs, channels, 3, 3)
     input = torch.randn(2, 2 * channels, 6, 6, device=device).to(memory_format=memory)

@@ -66,10 +66,13 @@ def kind(request):
         yield request.param
 
 
-def test_sign_passes_gradients_up_to_a_magnitude_of_one(device):
-    values = torch.tensor([-1.5, -1, -0.0, 0.5, 1, 1.5], device=device, requires_grad=True)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16, torch.float64])
+def test_sign_passes_gradients_up_to_a_magnitude_of_one(device, dtype):
+    beyond = 1 + torch.finfo(dtype).eps
+    values = [-beyond, -1, -0.0, 0.5, 1, beyond] * 9
+    values = torch.tensor(values, dtype=dtype, device=device, requires_grad=True)
     binary_sign(values).sum().backward()
-    assert values.grad.tolist() == [0, 1, 1, 1, 1, 0]
+    assert values.grad.tolist() == [0, 1, 1, 1, 1, 0] * 9
     assert binary_sign(values / 0)[2].isnan()
 
 
@@ -237,11 +240,15 @@ def test_mistakes_are_named(device):
         r"\(1, 4, 16\).*\(1, 2, 16\)": lambda: unpack_signs(weight._replace(shape=(2, 100))),
         "input must be a floating.*int64": lambda: binary_linear(rows.long(), weight),
         "input is on meta": lambda: binary_linear(rows.to("meta"), weight),
+        "bias is on meta": lambda: binary_linear(rows, weight, rows[:, 0].to("meta")),
+        r"shape \(\) does not fit": lambda: binary_linear(rows[0, 0], weight),
         "BinaryWeight from pack_signs": lambda: binary_linear(rows, rows),
         r"2 dimensions.*\(1, 4, 3, 3\)": lambda: binary_linear(rows, filters),
         r"none empty, not \(0, 40\)": lambda: pack_signs(rows[:0]),
         "in 2 groups": lambda: binary_conv2d(images, filters, groups=2),
         "too small": lambda: binary_conv2d(images, filters, dilation=2),
+        "too small for": lambda: binary_conv2d(images, filters, dilation=2, binary_input=True),
+        "in 1 groups": lambda: binary_conv2d(images[:, 1:], filters, binary_input=True),
         "stride must be": lambda: binary_conv2d(images, filters, stride=0),
         "stride of 2": lambda: binary_conv2d(images, filters, stride=2, padding="same"),
     }.items():
