@@ -8,8 +8,6 @@
 namespace compresslib::binary {
 namespace {
 
-constexpr int kBlockRows = Block::kRows;
-
 [[gnu::always_inline]] inline void transpose(Floats* square) {
   const auto interleave = []<int Half, size_t... Lane>(Floats a, Floats b,
                                                        std::index_sequence<Lane...>) {
@@ -55,20 +53,22 @@ class Product {
                   across = strips * convolution_.groups;
     // Blocks do not reach across images whose pixels are neighbours in the output.
     const int64_t rows = convolution_.output_pixels(), sheet = planes_ ? area_ : rows;
-    const int64_t down = ceil_div(sheet, kBlockRows), tasks = rows / sheet * down * across;
+    // Planes are written in longer runs than pixels, which are close together anyway.
+    const int block_rows = planes_ ? Block::kRows : 16;
+    const int64_t down = ceil_div(sheet, block_rows), tasks = rows / sheet * down * across;
     const int64_t work =
-        std::min<int64_t>(sheet, kBlockRows) * Sums::kVectors * (3 * filters_.words + 8);
+        std::min<int64_t>(sheet, block_rows) * Sums::kVectors * (3 * filters_.words + 8);
     const int workers = std::min<int64_t>(thread_count(), ceil_div(tasks, kGrain / work + 1));
     const Sums sums(context, convolution_, image_, filters_, workers);
     // Divides only at its start, since a narrow block is no more work than a few divisions.
     const auto run_share = [&](int worker, int64_t task, int64_t end) {
       const int64_t index = task / across;
-      int64_t first_row = index / down * sheet + index % down * kBlockRows;
+      int64_t first_row = index / down * sheet + index % down * block_rows;
       int group = task % across / strips, strip = task % strips;
       for (Cursor at(first_row, convolution_.y.outputs, convolution_.x.outputs); task < end;
            group = 0) {
         const int64_t left = planes_ ? area_ - (first_row - at.image * area_) : rows - first_row;
-        const Block block = locate(at, first_row, std::min<int64_t>(kBlockRows, left));
+        const Block block = locate(at, first_row, std::min<int64_t>(block_rows, left));
         first_row += block.rows;
         for (; group < convolution_.groups && task < end; ++group, strip = 0) {
           sums.gather(worker, block, group);
@@ -89,6 +89,7 @@ class Product {
 
  private:
   static constexpr int kStrip = Sums::kVectors * kLanes;
+  using Results = Floats[Sums::kVectors][Block::kRows];
 
   // Moves `at` past the block.
   Block locate(Cursor& at, int64_t first_row, int rows) const {
@@ -118,19 +119,7 @@ class Product {
                 int end) const {
     if (begin >= end) return;
     const int first = begin & -kLanes, vectors = ceil_div(end - first, kLanes);
-    // More streams than the hardware follows: fetch the targets while the sums are computed.
-    const int64_t size = output_.dtype == Dtype::float32 ? 4 : 2;
-    const char* target = static_cast<char*>(output_.data) + place(block, begin) * size;
-    if (planes_) {
-      for (int i = 0; i < end - begin; ++i)
-        __builtin_prefetch(target + (int64_t{i} * area_ + block.rows - 1) * size, 1);
-    } else {
-      for (int row = 0; row < block.rows; ++row, target += weight_.outputs * size) {
-        for (int byte = 0; byte < (end - begin) * size; byte += 64)
-          __builtin_prefetch(target + byte, 1);
-      }
-    }
-    Floats results[Sums::kVectors][kBlockRows];
+    Results results;
     sums.multiply(worker, block, group, first, vectors, results);
     if (image_.any_nan.load(std::memory_order_relaxed)) {
       for (int row = 0; row < block.rows; ++row) {
@@ -141,38 +130,55 @@ class Product {
       }
     }
     simd::with_format(output_.dtype, [&](auto format) {
-      void* const data = output_.data;
-      const int64_t stride = planes_ ? area_ : weight_.outputs, corner = place(block, first);
-      const int rows = block.rows, from = begin - first, to = end - first;
-      for (int v = 0, lane = 0; lane < to; ++v, lane += kLanes) {
-        const Affine affine(weight_, first + lane);
-        const bool whole = from <= lane && lane + kLanes <= to;
-        if (!planes_) {
-          for (int row = 0; row < rows; ++row) {
-            store(format, data, corner + row * stride + lane, affine(results[v][row]),
-                  whole ? 0 : from - lane, whole ? kLanes : to - lane);
-          }
-          continue;
-        }
-        for (int row = 0; row < rows; row += kLanes) {
-          Floats square[kLanes];
-#pragma GCC unroll 16
-          for (int i = 0; i < kLanes; ++i)
-            square[i] = affine(results[v][std::min(row + i, rows - 1)]);
-          transpose(square);
-#pragma GCC unroll 16
-          for (int i = 0; i < kLanes; ++i) {
-            if (whole || (from <= lane + i && lane + i < to))
-              store(format, data, corner + (lane + i) * stride + row, square[i], 0, rows - row);
-          }
-        }
-      }
+      planes_ ? write_planes(format, block, first, begin - first, end - first, results)
+              : write_pixels(format, block, first, begin - first, end - first, results);
     });
   }
 
-  // Where an output of the block's first row goes.
-  int64_t place(const Block& block, int output) const {
-    return block.place + output * int64_t{planes_ ? area_ : 1};
+  // Both write lanes `from` to `to` of a strip that starts at output `first`.
+  void write_pixels(auto format, const Block& block, int first, int from, int to,
+                    const Results& results) const {
+    Affine affines[Sums::kVectors];
+    for (int v = 0; v * kLanes < to; ++v) affines[v] = Affine(weight_, first + v * kLanes);
+    void* const data = output_.data;
+    const int64_t stride = weight_.outputs, corner = block.place + first;
+    const auto write = [&, rows = block.rows](int from, int to) __attribute__((always_inline)) {
+      for (int row = 0; row < rows; ++row) {
+#pragma GCC unroll 8
+        for (int v = 0; v < Sums::kVectors; ++v) {
+          const int lane = v * kLanes;
+          if (lane >= to) break;
+          store(format, data, corner + row * stride + lane, affines[v](results[v][row]),
+                from - lane, to - lane);
+        }
+      }
+    };
+    from == 0 && to == kStrip ? write(0, kStrip) : write(from, to);
+  }
+
+  void write_planes(auto format, const Block& block, int first, int from, int to,
+                    Results& results) const {
+    void* const data = output_.data;
+    const int rows = block.rows;
+    const int64_t stride = area_, corner = block.place + first * stride;
+    for (int v = 0, lane = 0; lane < to; ++v, lane += kLanes) {
+      const Affine affine(weight_, first + lane);
+      for (int row = 0; row < rows; row += kLanes) {
+        Floats square[kLanes];
+#pragma GCC unroll 16
+        for (int i = 0; i < kLanes; ++i)
+          square[i] = affine(results[v][std::min(row + i, rows - 1)]);
+        transpose(square);
+#pragma GCC unroll 16
+        for (int i = 0; i < kLanes; ++i) results[v][row + i] = square[i];
+      }
+      // A plane's whole run at once, since planes often share their sets of the cache.
+      for (int i = std::max(from - lane, 0); i < std::min(to - lane, kLanes); ++i) {
+        for (int row = 0; row < rows; row += kLanes)
+          store(format, data, corner + (lane + i) * stride + row, results[v][row + i], 0,
+                rows - row);
+      }
+    }
   }
 
   const Convolution& convolution_;

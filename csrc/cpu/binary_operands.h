@@ -290,7 +290,7 @@ struct Filters {
 
 // Rows of the product that are multiplied together. They are whole vectors when transposed.
 struct Block {
-  static constexpr int kRows = 16;
+  static constexpr int kRows = 64;  // at most
 
   int rows;
   int64_t place;           // of its first row's first output

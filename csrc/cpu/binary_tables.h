@@ -57,7 +57,7 @@ class TableSums {
     auto* windows = reinterpret_cast<uint8_t*>(choices + Block::kRows / 2 * pitch);
     const int rows = round_up(block.rows, 2 * kPairs);
     const uint32_t* corners[Block::kRows];
-    for (int row = 0; row < Block::kRows; ++row) {
+    for (int row = 0; row < rows; ++row) {
       corners[row] =
           image_.bits + (block.corners[std::min(row, block.rows - 1)] + group) * cell_words;
     }
@@ -66,8 +66,8 @@ class TableSums {
       for (int byte = 0; byte < tap_bytes; byte += 16) {
         const int64_t word = tap_cells[tap] * cell_words + byte / 4;
         uint8_t* target = windows + tap * tap_bytes + byte;
-#pragma GCC unroll 16
-        for (int row = 0; row < Block::kRows; ++row, target += pitch)
+#pragma GCC unroll 4
+        for (int row = 0; row < rows; ++row, target += pitch)
           std::memcpy(target, corners[row] + word, 16);
       }
     }
