@@ -87,7 +87,7 @@ void gradient(Context&, const Weight&, const void* dense_gradient, void* codeboo
 // gives way to another.
 bool multiply(Context&, const Product&, Path);
 
-// The same for a convolution of one group. The product's batch is the output's pixels, and a row of
+// The same for a convolution. The product's batch is the output's pixels, and a row of
 // the weight runs over (channel, kernel y, kernel x).
 bool convolve(Context&, const Product&, const Convolution&, Path);
 

@@ -25,6 +25,7 @@ struct Convolution {
   Axis y = {}, x = {};
   bool channels_last = true;  // of the input and of the output
 
+  constexpr int all_channels() const { return groups * channels; }
   constexpr int taps() const { return y.kernel * x.kernel; }
   constexpr int output_area() const { return y.outputs * x.outputs; }
   constexpr int64_t output_pixels() const { return images * output_area(); }

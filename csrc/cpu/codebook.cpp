@@ -61,7 +61,7 @@ void deal_in_three(const float* __restrict values, int64_t count, float* __restr
 
 // From (channels, taps) to (taps, channels). Returns where the result is: `row` or `spare`.
 const float* transpose_row(float* row, int channels, int taps, float* spare) {
-  if (taps == 1) return row;
+  if (taps == 1 || channels == 1) return row;
   if (taps == 9) {
     // The compiler vectorises a stride of 3 but not of 9, so take the window's axes one at a time.
     const int64_t third = 3 * channels;
@@ -157,7 +157,7 @@ Entries::Entries(Context& context, const Weight& weight, int width)
 
 Finish::Finish(Context& context, const Product& product) {
   const Weight& weight = product.weight;
-  const int64_t rows = weight.tiles() * kTileRows;
+  const int64_t rows = weight.tiles() * kTileRows + kLanes;
   scales = context.scratch<float>(2 * rows);
   bias = scales + rows;
   std::fill_n(scales, 2 * rows, 0.f);

@@ -33,7 +33,7 @@ struct Entries {
   const float* values;
 };
 
-// Turns sums into outputs. The scales and the bias are padded with zeros to whole tiles.
+// Turns sums into outputs. The scales and the bias are padded with zeros, past the last tile.
 struct Finish {
   Finish(Context&, const Product&);
 

@@ -74,7 +74,7 @@ template <int PieceWidth>
 struct Fused {
   static constexpr int kWidth = PieceWidth;
   static constexpr int kPanelVectors = 3, kStepVectors = 1;
-  static constexpr int kGroupRows = 4 * kTileRows;  // share a slice of the panel while it is in L1
+  static constexpr int kMostRows = 4 * kTileRows;  // share a slice of the panel while it is in L1
   static constexpr int kSliceBytes = 16 * 1024;
 
   static int64_t buffer_floats(const Weight&) { return 0; }

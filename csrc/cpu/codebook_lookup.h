@@ -9,7 +9,7 @@ namespace compresslib::codebook {
 struct Lookup {
   static constexpr int kWidth = 1;
   static constexpr int kPanelVectors = 16 / kLanes, kStepVectors = kPanelVectors;
-  static constexpr int kGroupRows = 4096;          // share the tables
+  static constexpr int kMostRows = 4096;           // share the tables
   static constexpr int kBand = 8 / kPanelVectors;  // rows or entries in registers at once
 
   static int table_entries(const Weight& weight) {
@@ -49,7 +49,7 @@ struct Lookup {
     const double building = count * (0.6 * kPanelVectors * weight.unit_columns + line);
     const double adding = std::max(line, 0.65 * kPanelVectors) + 2. / units_at_once(weight) - 0.25;
     return double(vectors) / kPanelVectors * weight.units *
-           (building * ceil_div(rows, kGroupRows) + adding * rows);
+           (building * ceil_div(rows, kMostRows) + adding * rows);
   }
 
   [[gnu::noinline]] static void build(const float* by_column, int count, int unit_columns,

@@ -39,7 +39,7 @@ class Worker {
       const int64_t vectors =
           std::min<int64_t>(Kernel::kPanelVectors, vectors_for(split.most_samples()));
       panel_floats = weight.units * ceil_div(weight.unit_columns, kWidth) * vectors * kLanes;
-      sums_floats = std::min<int64_t>(Kernel::kGroupRows, round_up(split.most_rows(), kRowStep)) *
+      sums_floats = std::min<int64_t>(Kernel::kMostRows, round_up(split.most_rows(), kRowStep)) *
                     vectors * kLanes;
     }
 
@@ -66,9 +66,12 @@ class Worker {
         kWidth == 1
             ? 4. * vectors * strip.convolution.taps() * round_up(strip.convolution.channels, 4)
             : 2. * samples * weight.columns / (strip.convolution.taps() == 1 ? kWidth : 1);
+    const int64_t group_rows = weight.rows / strip.convolution.groups;
+    const int64_t together = std::min(rows, group_rows);
+    const double group = arranging + Kernel::cycles(weight, vectors, together) +
+                         vectors * (5. * round_up(together, kLanes) + 100);
     const bool staged = kWidth > 1 || !reads_planes(strip.convolution);
-    return (staged ? strip.cycles(samples) : 0) + arranging + Kernel::cycles(weight, vectors, rows) +
-           5. * vectors * rows;
+    return (staged ? strip.cycles(samples) : 0) + group * ceil_div(rows, group_rows);
   }
 
   Worker(const Shared& shared, Range samples, float* buffer)
@@ -86,14 +89,19 @@ class Worker {
     // Panels of even size, since a narrow one makes poor use of its loads.
     const int64_t steps = vectors_for(samples_.size()) / Kernel::kStepVectors;
     const int64_t panels = ceil_div(steps * Kernel::kStepVectors, Kernel::kPanelVectors);
+    const int64_t group_rows = weight_.rows / convolution_.groups;
     first_sample_ = samples_.first;
     for (int64_t panel = 0; panel < panels; ++panel, first_sample_ += count_) {
       vectors_ = (steps / panels + (panel < steps % panels)) * Kernel::kStepVectors;
       count_ = std::min<int64_t>(vectors_ * kVectorSamples, samples_.end - first_sample_);
-      arrange();
-      Kernel::adapt(weight_, reinterpret_cast<Floats*>(panel_), vectors_);
-      for (int64_t row = rows.first; row < rows.end; row += Kernel::kGroupRows) {
-        multiply({row, std::min(rows.end, row + Kernel::kGroupRows)});
+      for (int64_t row = rows.first; row < rows.end;) {
+        const int64_t group = row / group_rows, end = std::min(rows.end, (group + 1) * group_rows);
+        first_channel_ = group * convolution_.channels;
+        arrange();
+        Kernel::adapt(weight_, reinterpret_cast<Floats*>(panel_), vectors_);
+        for (; row < end; row = std::min(end, row + Kernel::kMostRows)) {
+          multiply({row, std::min(end, row + Kernel::kMostRows)});
+        }
       }
     }
   }
@@ -117,6 +125,7 @@ class Worker {
     std::fill(windows + count, windows + kLanes, windows[0]);
     const int64_t channel_pitch = int64_t{convolution_.taps()} * pitch();
     for_each_tap([&](int tap, int64_t offset) {
+      offset += first_channel_;
       float* target = panel_ + int64_t{tap} * pitch() + done;
       for (int channel = 0; channel < channels; channel += 4, offset += 4) {
         const auto quads = simd::gather_quads([&](int lane) { return windows[lane] + offset; });
@@ -133,7 +142,8 @@ class Worker {
       const auto* input = static_cast<const Format::Bits*>(shared_.product.input);
       const int64_t area = convolution_.output_area(), columns = weight_.columns, stride = pitch();
       for_each_image([&](int64_t image, int pixel, int done, int count) {
-        const auto* source = input + image * columns * area + pixel;
+        const auto* source =
+            input + (image * convolution_.all_channels() + first_channel_) * area + pixel;
         for (int64_t column = 0; column < columns; ++column, source += area) {
           simd::widen_run<Format>(source, count, panel_ + column * stride + done);
         }
@@ -163,6 +173,7 @@ class Worker {
   const float* columns_of(int64_t sample) {
     const float* window;
     strip_.locate(sample, 1, &window);
+    window += first_channel_;
     const int taps = convolution_.taps(), channels = convolution_.channels;
     if (taps == 1) return window;
     for_each_tap([&](int tap, int64_t offset) {
@@ -266,7 +277,7 @@ class Worker {
   Strip strip_;
   float *spare_, *panel_, *sums_, *window_;
   int64_t first_sample_;
-  int count_, vectors_;
+  int count_, vectors_, first_channel_;
 };
 
 // Calls body with the type of the worker that a pass's width names.

@@ -7,6 +7,11 @@ namespace compresslib::codebook {
 
 class Panels {
  public:
+  // Kernels take rows eight at a time, and those must share their input.
+  static bool serve(const Weight& weight, const Convolution& convolution) {
+    return convolution.groups == 1 || weight.rows / convolution.groups % 8 == 0;
+  }
+
   // `path` is Path::table or Path::fused.
   Panels(const Product&, const Convolution&, Path);
 

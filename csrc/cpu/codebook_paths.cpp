@@ -18,7 +18,11 @@ double library_rate(Dtype dtype, bool convolution) {
   // MKL, which has the float32 matrix product, uses AVX-512 on Intel's processors alone.
   return convolution || __builtin_cpu_is("intel") ? 1.8 * kLanes : 14;
 #else
-  return dtype == Dtype::float32 ? 16 : 2;
+#ifdef __x86_64__
+  // The tier was lowered by hand, and torch's was not.
+  if (dtype == Dtype::float32 && __builtin_cpu_supports("avx2")) return 14;
+#endif
+  return dtype == Dtype::float32 ? 1.8 * kLanes : 2;
 #endif
 }
 
@@ -40,7 +44,7 @@ double library_cycles(const Product& product, const Convolution* convolution) {
   // Torch's convolution copies the weight again, and a planar input and output.
   cycles += 0.5 * values + touching(values, 4 << 20);
   if (!convolution->channels_last)
-    cycles += outputs + double(product.batch) * convolution->channels;
+    cycles += outputs + double(product.batch) * convolution->all_channels();
   return 100000 + shared_out(cycles);
 }
 
@@ -79,6 +83,7 @@ bool convolve(Context& context, const Product& product, const Convolution& convo
   if (convolution.is_linear()) {
     return compute(context, product, {product.batch, product.weight.columns}, path, by_library);
   }
+  if (!Panels::serve(product.weight, convolution)) return false;
   const StripLayout strip(convolution, kLanes);
   if (strip.rows > kLongestStrip / strip.row_pitch) return false;
   return compute(context, product, convolution, path, by_library);

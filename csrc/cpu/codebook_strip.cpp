@@ -18,7 +18,7 @@ StripLayout::Staged::Staged(const Axis& axis)
 
 StripLayout::StripLayout(const Convolution& convolution, int together)
     : convolution(convolution), y(convolution.y), x(convolution.x) {
-  const int channels = convolution.channels;
+  const int channels = convolution.all_channels();
   pixel_pitch = round_up(channels, channels < kLanes ? 4 : kLanes);
   // Keeps the windows of one vector out of each other's cache sets.
   if (pixel_pitch % 128 == 0) pixel_pitch += 16;
@@ -70,7 +70,7 @@ void Strip::locate(int64_t first_sample, int count, const float** windows) {
 }
 
 void Strip::locate_rows(int64_t first_sample, int count, const float** windows) {
-  const int64_t columns = layout_.convolution.channels;
+  const int64_t columns = layout_.convolution.all_channels();
   // Rows that are 2 KiB apart would crowd each other out of L1.
   const bool in_place = columns % 4 == 0 && (count == 1 || columns % 512);
   simd::with_format(product_.weight.dtype, [&]<class Format>(Format) {
@@ -99,7 +99,7 @@ void Strip::stage_row(int64_t row, float* target) {
   std::fill(target + end_x * pitch, target + layout_.row_pitch, 0.f);
   if (first_x == end_x) return;
   if (!convolution.channels_last) return stage_planes(image, source_y, first_x, end_x, target);
-  const int64_t channels = convolution.channels;
+  const int64_t channels = convolution.all_channels();
   const int64_t first_pixel = (image * y.size + source_y) * x.size + first_x * step - x.before;
   simd::with_format(product_.weight.dtype, [&]<class Format>(Format) {
     const auto* source = static_cast<const Format::Bits*>(product_.input) + first_pixel * channels;
@@ -113,7 +113,7 @@ void Strip::stage_planes(int64_t image, int source_y, int first_x, int end_x, fl
   const Convolution& convolution = layout_.convolution;
   const Axis &y = convolution.y, &x = convolution.x;
   const int64_t plane = int64_t{y.size} * x.size, pitch = layout_.pixel_pitch;
-  const int channels = convolution.channels, step = layout_.x.step;
+  const int channels = convolution.all_channels(), step = layout_.x.step;
   const int run_places = (kRunPixels - 1) / step + 1;
   alignas(64) float runs[kLanes][kRunPixels] = {};
   simd::with_format(product_.weight.dtype, [&]<class Format>(Format) {

@@ -317,7 +317,8 @@ class Worker {
 Winograd::Winograd(const Product& product, const Convolution& convolution)
     : product_(product), convolution_(convolution) {
   for (const Axis& axis : {convolution.y, convolution.x}) {
-    if (axis.kernel != 3 || axis.stride != 1 || axis.dilation != 1) return;
+    if (axis.kernel != 3 || axis.stride != 1 || axis.dilation != 1 || convolution.groups > 1)
+      return;
   }
   const Weight& weight = product.weight;
   const StripLayout strip(tiling(convolution), 1);

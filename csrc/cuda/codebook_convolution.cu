@@ -44,6 +44,7 @@ __global__ __launch_bounds__(kThreads) void planes_kernel(const Element* pixels,
 }  // namespace
 
 bool convolve(Context& context, const Product& product, const Convolution& convolution, Path path) {
+  if (convolution.groups > 1) return false;
   const double by_library = library_cycles(card(context), product, true);
   if (convolution.is_linear()) {
     return multiply(context, product, choose_path(card(context), product, path, by_library));

@@ -105,7 +105,7 @@ Tensor conv2d_op(Tensor input, Tensor codes, Tensor codebook, Tensor scales,
     const Product product{weight, convolution.output_pixels(), input_data, bias_data,
                           output.data_ptr()};
     if (!output.numel()) return output;
-    if (groups == 1 && convolve(call, product, convolution, static_cast<Path>(path))) return output;
+    if (convolve(call, product, convolution, static_cast<Path>(path))) return output;
   }
   Tensor dense =
       call.empty({weight.rows, convolution.channels, y.kernel, x.kernel}, type, channels_last);
