@@ -61,9 +61,9 @@ struct Weight : Layout {
 struct Product {
   Weight weight;
   int64_t batch;
-  const void* input;  // (batch, columns)
-  const void* bias;   // (rows), or null
-  void* output;       // (batch, rows)
+  const void* input;       // (batch, columns)
+  const void* bias;        // (rows), or null
+  void* output = nullptr;  // (batch, rows)
 };
 
 enum class Path {
@@ -83,12 +83,15 @@ void decode(Context&, const Weight&, int taps, void* dense);
 void gradient(Context&, const Weight&, const void* dense_gradient, void* codebook_gradient,
               void* scales_gradient);
 
-// Returns false where the caller should take Path::library. A path that cannot serve the product
-// gives way to another.
-bool multiply(Context&, const Product&, Path);
+// The quickest path, or else the one asked for, which gives way to another if it cannot serve. The
+// product needs no output yet. Path::library is for the caller to take, and `multiply` takes the
+// rest.
+Path choose_path(Context&, const Product&, Path);
+void multiply(Context&, const Product&, Path);
 
-// The same for a convolution. The product's batch is the output's pixels, and a row of
-// the weight runs over (channel, kernel y, kernel x).
-bool convolve(Context&, const Product&, const Convolution&, Path);
+// The same for a convolution. The product's batch is the output's pixels, and a row of the weight
+// runs over (channel, kernel y, kernel x).
+Path choose_path(Context&, const Product&, const Convolution&, Path);
+void convolve(Context&, const Product&, const Convolution&, Path);
 
 }  // namespace compresslib::codebook

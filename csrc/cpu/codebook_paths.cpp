@@ -48,45 +48,58 @@ double library_cycles(const Product& product, const Convolution* convolution) {
   return 100000 + shared_out(cycles);
 }
 
-bool compute(Context& context, const Product& product, const Convolution& convolution, Path path,
-             double by_library) {
-  if (path == Path::library) return false;
-  const auto allowed = [&](Path other, double cycles) {
-    return path == Path::fastest || path == other ? cycles : INFINITY;
-  };
-  const Panels fused(product, convolution, Path::fused), tables(product, convolution, Path::table);
-  const Winograd winograd(product, convolution);
-  const bool linear = convolution.is_linear();
-  const double one_by_one =
-      linear ? allowed(Path::table, shared_out(table_cycles(product))) : INFINITY;
-  const double in_lanes = allowed(Path::table, tables.cycles());
-  const double least = std::min({one_by_one, in_lanes, allowed(Path::winograd, winograd.cycles()),
-                                 allowed(Path::fused, fused.cycles())});
-  if (allowed(Path::library, by_library) < least) return false;
-  if (std::isfinite(least)) {
-    if (least == one_by_one && multiply_by_table(context, product)) return true;
-    if (least == winograd.cycles() && winograd.multiply(context)) return true;
+Convolution as_rows(const Product& product) { return {product.batch, product.weight.columns}; }
+
+// By tables that are built for each sample on its own.
+double one_by_one_cycles(const Product& product, const Convolution& convolution) {
+  return convolution.is_linear() ? shared_out(table_cycles(product)) : INFINITY;
+}
+
+Path quickest(const Product& product, const Convolution& convolution, double by_library) {
+  const double fused = Panels(product, convolution, Path::fused).cycles();
+  const double winograd = Winograd(product, convolution).cycles();
+  const double table = std::min(one_by_one_cycles(product, convolution),
+                                Panels(product, convolution, Path::table).cycles());
+  const double least = std::min({fused, winograd, table, by_library});
+  if (least == by_library) return Path::library;
+  return least == table ? Path::table : least == winograd ? Path::winograd : Path::fused;
+}
+
+void compute(Context& context, const Product& product, const Convolution& convolution, Path path) {
+  if (path == Path::table) {
+    const Panels tables(product, convolution, path);
+    if (tables.cycles() < one_by_one_cycles(product, convolution)) return tables.multiply(context);
+    if (multiply_by_table(context, product)) return;
+  } else if (path == Path::winograd) {
+    const Winograd winograd(product, convolution);
+    if (std::isfinite(winograd.cycles()) && winograd.multiply(context)) return;
   }
-  (std::isfinite(least) && least == in_lanes ? tables : fused).multiply(context);
-  return true;
+  Panels(product, convolution, Path::fused).multiply(context);
 }
 
 }  // namespace
 
-bool multiply(Context& context, const Product& product, Path path) {
-  return compute(context, product, {product.batch, product.weight.columns}, path,
-                 library_cycles(product, nullptr));
+Path choose_path(Context&, const Product& product, Path path) {
+  if (path != Path::fastest) return path;
+  return quickest(product, as_rows(product), library_cycles(product, nullptr));
 }
 
-bool convolve(Context& context, const Product& product, const Convolution& convolution, Path path) {
-  const double by_library = library_cycles(product, &convolution);
-  if (convolution.is_linear()) {
-    return compute(context, product, {product.batch, product.weight.columns}, path, by_library);
+void multiply(Context& context, const Product& product, Path path) {
+  compute(context, product, as_rows(product), path);
+}
+
+Path choose_path(Context&, const Product& product, const Convolution& convolution, Path path) {
+  const Convolution shape = convolution.is_linear() ? as_rows(product) : convolution;
+  const StripLayout strip(shape, kLanes);
+  if (!Panels::serve(product.weight, shape) || strip.rows > kLongestStrip / strip.row_pitch) {
+    return Path::library;
   }
-  if (!Panels::serve(product.weight, convolution)) return false;
-  const StripLayout strip(convolution, kLanes);
-  if (strip.rows > kLongestStrip / strip.row_pitch) return false;
-  return compute(context, product, convolution, path, by_library);
+  if (path != Path::fastest) return path;
+  return quickest(product, shape, library_cycles(product, &convolution));
+}
+
+void convolve(Context& context, const Product& product, const Convolution& convolution, Path path) {
+  compute(context, product, convolution.is_linear() ? as_rows(product) : convolution, path);
 }
 
 }  // namespace compresslib::codebook

@@ -111,7 +111,7 @@ double library_cycles(const Card& card, const Product& product, bool convolution
   return 3 * kLaunchCycles + 1.2 * pass + std::max(pass, values * product.batch / rate);
 }
 
-Path choose_path(const Card& card, const Product& product, Path path, double by_library) {
+Path quickest_path(const Card& card, const Product& product, Path path, double by_library) {
   const auto allowed = [&](Path other) { return path == Path::fastest || path == other; };
   const double table = allowed(Path::table) ? table_cycles(card, product) : INFINITY;
   const double fused = allowed(Path::fused) ? fused_cycles(card, product) : INFINITY;
@@ -120,11 +120,12 @@ Path choose_path(const Card& card, const Product& product, Path path, double by_
   return table < fused ? Path::table : Path::fused;
 }
 
-bool multiply(Context& context, const Product& product, Path path) {
-  path = choose_path(card(context), product, path, library_cycles(card(context), product, false));
-  if (path == Path::table) multiply_by_table(context, product);
-  if (path == Path::fused) multiply_fused(context, product);
-  return path != Path::library;
+Path choose_path(Context& context, const Product& product, Path path) {
+  return quickest_path(card(context), product, path, library_cycles(card(context), product, false));
+}
+
+void multiply(Context& context, const Product& product, Path path) {
+  path == Path::table ? multiply_by_table(context, product) : multiply_fused(context, product);
 }
 
 }  // namespace compresslib::codebook

@@ -97,7 +97,7 @@ void add_splits(Context&, const Product&, const float* sums, int splits);
 double library_cycles(const Card&, const Product&, bool convolution);
 
 // The quickest of the paths that `path` allows, given the library's cycles.
-Path choose_path(const Card&, const Product&, Path, double by_library);
+Path quickest_path(const Card&, const Product&, Path, double by_library);
 
 double table_cycles(const Card&, const Product&);
 void multiply_by_table(Context&, const Product&);

@@ -43,22 +43,27 @@ __global__ __launch_bounds__(kThreads) void planes_kernel(const Element* pixels,
 
 }  // namespace
 
-bool convolve(Context& context, const Product& product, const Convolution& convolution, Path path) {
-  if (convolution.groups > 1) return false;
+Path choose_path(Context& context, const Product& product, const Convolution& convolution,
+                 Path path) {
   const double by_library = library_cycles(card(context), product, true);
-  if (convolution.is_linear()) {
-    return multiply(context, product, choose_path(card(context), product, path, by_library));
+  if (convolution.is_linear()) return quickest_path(card(context), product, path, by_library);
+  const int64_t rows = product.weight.rows, columns = product.weight.columns;
+  if (convolution.groups > 1 || product.batch > kMostUnfolded / std::max(rows, columns)) {
+    return Path::library;
   }
+  const bool planar = !convolution.channels_last;
+  const double copying = (1 + planar) * kLaunchCycles + 0.5 * product.batch *
+                                                            (columns + planar * rows) /
+                                                            card(context).multiprocessors;
+  return quickest_path(card(context), product, path, by_library - copying);
+}
+
+void convolve(Context& context, const Product& product, const Convolution& convolution, Path path) {
+  if (convolution.is_linear()) return multiply(context, product, path);
   const Weight& weight = product.weight;
   const bool planar = !convolution.channels_last;
-  if (product.batch > kMostUnfolded / std::max<int64_t>(weight.columns, weight.rows)) return false;
   const int64_t unfolded = product.batch * weight.columns, outputs = product.batch * weight.rows;
-  const double copying = (1 + planar) * kLaunchCycles +
-                         0.5 * (unfolded + planar * outputs) / card(context).multiprocessors;
   Product flat = product;
-  flat.input = nullptr;  // aligned, as the unfolded one will be
-  path = choose_path(card(context), flat, path, by_library - copying);
-  if (path == Path::library) return false;
   with_element(weight.dtype, [&]<class Element>(Element) {
     Element* windows = context.scratch<Element>(unfolded);
     launch(context, unfold_kernel<Element>,
@@ -72,7 +77,6 @@ bool convolve(Context& context, const Product& product, const Convolution& convo
            static_cast<const Element*>(flat.output), outputs, weight.rows,
            convolution.output_area(), static_cast<Element*>(product.output));
   });
-  return true;
 }
 
 }  // namespace compresslib::codebook

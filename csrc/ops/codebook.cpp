@@ -76,11 +76,15 @@ Tensor linear_op(Tensor input, Tensor codes, Tensor codebook, Tensor scales,
   const void* input_data = call.data(input, "input", type, shape);
   const void* bias_data = call.data(bias, "bias", type, {weight.rows});
   if (input.numel() && weight.rows) {
-    shape.back() = weight.rows;
-    Tensor output = call.empty(shape, type);
-    const Product product{weight, input.numel() / weight.columns, input_data, bias_data,
-                          output.data_ptr()};
-    if (multiply(call, product, static_cast<Path>(path))) return output;
+    Product product{weight, input.numel() / weight.columns, input_data, bias_data};
+    const Path chosen = choose_path(call, product, static_cast<Path>(path));
+    if (chosen != Path::library) {
+      shape.back() = weight.rows;
+      Tensor output = call.empty(shape, type);
+      product.output = output.data_ptr();
+      multiply(call, product, chosen);
+      return output;
+    }
   }
   return call_torch("aten::linear", input, decoded(call, weight, 1, type), bias);
 }
@@ -100,12 +104,14 @@ Tensor conv2d_op(Tensor input, Tensor codes, Tensor codebook, Tensor scales,
   const void* input_data = call.data(input, "input", type, input.sizes(), channels_last);
   const void* bias_data = call.data(bias, "bias", type, {weight.rows});
   const Integers shape{convolution.images, weight.rows, y.outputs, x.outputs};
-  {
+  if (!convolution.images || !weight.rows) return call.empty(shape, type, channels_last);
+  Product product{weight, convolution.output_pixels(), input_data, bias_data};
+  const Path chosen = choose_path(call, product, convolution, static_cast<Path>(path));
+  if (chosen != Path::library) {
     Tensor output = call.empty(shape, type, channels_last);
-    const Product product{weight, convolution.output_pixels(), input_data, bias_data,
-                          output.data_ptr()};
-    if (!output.numel()) return output;
-    if (convolve(call, product, convolution, static_cast<Path>(path))) return output;
+    product.output = output.data_ptr();
+    convolve(call, product, convolution, chosen);
+    return output;
   }
   Tensor dense =
       call.empty({weight.rows, convolution.channels, y.kernel, x.kernel}, type, channels_last);
