@@ -3,6 +3,7 @@
 //
 // Each chunk of units has its own scale, so an outlier coarsens only the products beside it.
 #include <atomic>
+#include <vector>
 
 #include "cpu/codebook_table_planes.h"
 #include "cpu/codebook_table_words.h"
@@ -52,24 +53,36 @@ template <class Tables>
 double sample_cycles(const Weight& weight) {
   const double products = 0.55 * weight.unit_columns * Tables::kSize / kLanes;
   const double unit = products + Tables::kRoundingCycles + weight.tiles() * Tables::kTileCycles;
-  return weight.units * unit + weight.rows + 500;
+  return weight.units * unit + 1.5 * weight.rows + 0.5 * weight.columns + 1000;
 }
 
-// Workers divide the units first, so that no table is built twice, and add up their sums after.
 template <class Tables>
-class Multiplication {
+struct Operands {
+  const Product& product;
+  const typename Tables::Source source;
+  const float *scales, *bias;
+};
+
+// Workers that multiply a range of samples together. They divide the units first, so that no table
+// is built twice, and add up their sums after.
+template <class Tables>
+class alignas(64) Team {
  public:
-  Multiplication(Context& context, const Product& product)
-      : product_(product),
-        weight_(product.weight),
-        source_(context, weight_),
-        scales_(as_floats(context, weight_.dtype, weight_.scales, weight_.rows)),
-        bias_(as_floats(context, weight_.dtype, product.bias, weight_.rows)),
+  Team(Context& context, const Operands<Tables>& operands, int64_t begin, int64_t end,
+       int most_workers)
+      : product_(operands.product),
+        weight_(product_.weight),
+        source_(operands.source),
+        scales_(operands.scales),
+        bias_(operands.bias),
         tiles_(weight_.tiles()),
-        pitch_(round_up(round_up(weight_.units, kFieldStep) * weight_.unit_columns, 16)) {
-    const int64_t samples = std::min<int64_t>(product.batch, kRoundSamples);
+        pitch_(round_up(round_up(weight_.units, kFieldStep) * weight_.unit_columns, 16)),
+        first_sample_(begin),
+        end_sample_(end) {
+    const int64_t samples = std::min<int64_t>(end - begin, kRoundSamples);
     const int64_t most_parts = ceil_div(weight_.units, kLeastUnits);
-    const int workers = worker_count(most_parts * tiles_, samples * sample_cycles<Tables>(weight_));
+    const int workers = worker_count(std::min<int64_t>(most_workers, most_parts * tiles_),
+                                     samples * sample_cycles<Tables>(weight_));
     bands_ = ceil_div(workers, most_parts);
     parts_ = workers / bands_;
     inputs_ = context.scratch<float>(samples * (pitch_ + parts_ * tiles_ * kTileRows));
@@ -79,8 +92,8 @@ class Multiplication {
 
   // False if a product is not finite, or if a sample's sums cancel until the rounding shows.
   bool run() {
-    for (first_sample_ = 0; first_sample_ < product_.batch; first_sample_ += kRoundSamples) {
-      samples_ = std::min<int64_t>(kRoundSamples, product_.batch - first_sample_);
+    for (; first_sample_ < end_sample_; first_sample_ += kRoundSamples) {
+      samples_ = std::min<int64_t>(kRoundSamples, end_sample_ - first_sample_);
       for (int sample = 0; sample < samples_; ++sample) read(sample);
       std::atomic<bool> finite = true;
       parallel_for(parts_ * bands_, 1, [&](int64_t begin, int64_t end) {
@@ -91,10 +104,11 @@ class Multiplication {
       if (!finite) return false;
       const double cycles = 0.25 * samples_ * (parts_ + 2) * weight_.rows;
       std::atomic<unsigned> precise = 0;
-      share_out(worker_count(tiles_, cycles), tiles_, [&](int, int64_t begin, int64_t end) {
-        for (int sample = 0; sample < samples_; ++sample)
-          precise |= write(sample, begin, end) << sample;
-      });
+      share_out(worker_count(std::min<int64_t>(parts_ * bands_, tiles_), cycles), tiles_,
+                [&](int, int64_t begin, int64_t end) {
+                  for (int sample = 0; sample < samples_; ++sample)
+                    precise |= write(sample, begin, end) << sample;
+                });
       if (precise + 1 != 1u << samples_) return false;
     }
     return true;
@@ -171,16 +185,47 @@ class Multiplication {
 
   const Product& product_;
   const Weight& weight_;
-  const typename Tables::Source source_;
+  const typename Tables::Source& source_;
   const float *scales_, *bias_;
   const int64_t tiles_, pitch_;
+  int64_t first_sample_, end_sample_;
   int parts_, bands_;  // of the units, and of the tiles
   float *inputs_, *sums_;
   double* variances_;  // [part][sample]
-  int64_t first_sample_;
   int samples_;
   float coarse_limits_[kRoundSamples];
 };
+
+// Workers with samples of their own exchange no sums, but each reads all the codes.
+int count_teams(const Product& product, double sample_cycles) {
+  const int workers = worker_count(INT32_MAX, product.batch * sample_cycles);
+  const bool even = round_up(product.batch, workers) <= 1.25 * product.batch;
+  const bool cached = product.weight.offset(product.weight.rows, 0) <= 1 << 20;
+  return even && (cached || product.batch >= 4 * workers) ? workers : 1;
+}
+
+template <class Tables>
+bool multiply_with(Context& context, const Product& product) {
+  const Weight& weight = product.weight;
+  const Operands<Tables> operands{product,
+                                  {context, weight},
+                                  as_floats(context, weight.dtype, weight.scales, weight.rows),
+                                  as_floats(context, weight.dtype, product.bias, weight.rows)};
+  const int count = count_teams(product, sample_cycles<Tables>(weight));
+  if (count == 1) return Team(context, operands, 0, product.batch, thread_count()).run();
+  std::vector<Team<Tables>> teams;
+  teams.reserve(count);
+  for (int team = 0; team < count; ++team)
+    teams.emplace_back(context, operands, product.batch * team / count,
+                       product.batch * (team + 1) / count, 1);
+  std::atomic<bool> served = true;
+  parallel_for(count, 1, [&](int64_t begin, int64_t end) {
+    for (int64_t team = begin; team < end; ++team) {
+      if (!teams[team].run()) served = false;
+    }
+  });
+  return served;
+}
 
 }  // namespace
 
@@ -193,7 +238,7 @@ double table_cycles(const Product& product) {
 
 bool multiply_by_table(Context& context, const Product& product) {
   return with_tables(product.weight, false, [&]<class Tables>(std::type_identity<Tables>) {
-    return Multiplication<Tables>(context, product).run();
+    return multiply_with<Tables>(context, product);
   });
 }
 

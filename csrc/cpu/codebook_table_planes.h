@@ -36,7 +36,8 @@ class PlaneTables {
   using Code = typename Method::Code;
 
   static constexpr int kUnitFields = Fields<kSize>::kPerUnit;
-  static constexpr double kTileCycles = Method::kCycles * kUnitFields * kTileRows / kBytes;
+  // With a third plane now and then.
+  static constexpr double kTileCycles = 1.1 * Method::kCycles * kUnitFields * kTileRows / kBytes;
   static constexpr double kRoundingCycles = 2.5 * kUnitFields * kSize / kLanes;
 
   // What the tables of one product share.

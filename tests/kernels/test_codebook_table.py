@@ -63,13 +63,13 @@ def test_sums_that_nearly_cancel(centroids):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("threads", [2, 5])
+@pytest.mark.parametrize(("threads", "samples"), [(2, 3), (5, 11), (2, 19)])
 @pytest.mark.parametrize("centroids", [16, 256])
 @pytest.mark.parametrize(("rows", "columns"), [(20_001, 29), (3000, 70), (130, 2001)])
-def test_threads_divide_units_and_rows(threads, centroids, rows, columns):
+def test_threads_divide_units_rows_and_samples(threads, samples, centroids, rows, columns):
     layer, before = make_layer("cpu", rows, columns, 2, centroids), torch.get_num_threads()
     torch.set_num_threads(threads)
     try:
-        check(layer, layer.input(11))
+        check(layer, layer.input(samples))
     finally:
         torch.set_num_threads(before)
