@@ -41,10 +41,11 @@ def gradient_reference(
 def linear_reference(
     input: Tensor, codes: Tensor, codebook: Tensor, scales: Tensor, bias: Tensor | None, path: int
 ) -> Tensor:
-    return F.linear(input, decode_reference(codes, codebook, scales, input.shape[-1]), bias)
+    dense = decode_reference(codes, codebook, scales, input.shape[-1])
+    return F.linear(input.contiguous(), dense, bias)
 
 
-def memory_format(channels_last: bool) -> torch.memory_format:
+def _memory_format(channels_last: bool) -> torch.memory_format:
     return torch.channels_last if channels_last else torch.contiguous_format
 
 
@@ -61,7 +62,7 @@ def conv2d_reference(
     dense = decode_reference(codes, codebook, scales, math.prod(shape[1:])).view(shape)
     output = window.convolve(input, dense, bias)
     # A copy, since `contiguous` leaves the strides of axes of size 1 as they are.
-    return output.clone(memory_format=memory_format(channels_last))
+    return output.clone(memory_format=_memory_format(channels_last))
 
 
 def _linear_fake(
@@ -84,7 +85,7 @@ def _conv2d_fake(
     window, channels_last = Window(*options[:-2]), options[-2]
     shape = input.shape[0], scales.shape[0], *window.output_size(input.shape[2:])
     return torch.empty(
-        shape, dtype=input.dtype, device=input.device, memory_format=memory_format(channels_last)
+        shape, dtype=input.dtype, device=input.device, memory_format=_memory_format(channels_last)
     )
 
 

@@ -8,6 +8,10 @@ from torch import Tensor
 from torch.nn import functional as F
 
 
+class ShapeError(ValueError, RuntimeError):
+    """A bad argument to an op, and to a layer the RuntimeError that torch's own would raise."""
+
+
 class Window(NamedTuple):
     kernel: list[int]
     stride: list[int]
@@ -36,12 +40,13 @@ class Window(NamedTuple):
             or weight_shape[0] % groups
             or shape[-3] != weight_shape[1] * groups
         ):
-            raise ValueError(
+            raise ShapeError(
                 f"input of shape {tuple(shape)} does not fit a weight of shape "
                 f"{tuple(weight_shape)} in {groups} groups"
             )
-        if min(*self.output_size(shape[-2:]), *shape[-2:]) < 1:
-            raise ValueError(
+        # Not min(), which would tie a traced graph to the order of its sizes.
+        if any(size < 1 for size in (*self.output_size(shape[-2:]), *shape[-2:])):
+            raise ShapeError(
                 f"input of shape {tuple(shape)} with padding {self.padding} is too small for a "
                 f"kernel of size {tuple(self.kernel)} with dilation {self.dilation}"
             )

@@ -18,7 +18,6 @@ from ._codebook_reference import (
     gradient_reference,
     linear_op,
     linear_reference,
-    memory_format,
 )
 from ._registry import NATIVE_DTYPES, check_floating, check_same_device
 from ._window import Window, is_channels_last, make_window
@@ -295,7 +294,7 @@ def codebook_linear(
     `path` is for measurements: "table", "fused" or "library" overrides the choice of kernel. One
     that cannot serve the shape gives way to another.
     """
-    input, number = input.contiguous(), _path_number(path)
+    number = _path_number(path)
     output = _try_directly(linear_op, input, codes, codebook, scales, bias, number)
     if output is not None:
         return output
@@ -327,7 +326,6 @@ def convolve(
         window.check(size, shape)
         return convolve(input[None], weight, shape, bias, window, channels_last, path)[0]
     channels_last = channels_last or is_channels_last(input)
-    input = input.contiguous(memory_format=memory_format(channels_last))
     options = *window, channels_last, path
     if (output := _try_directly(conv2d_op, input, *weight, bias, *options)) is not None:
         return output

@@ -23,6 +23,16 @@ int32_t device_type(const Tensor& tensor) {
   return type;
 }
 
+bool is_dense(const Tensor& tensor, bool channels_last) {
+  if (!channels_last || !tensor.numel()) return tensor.is_contiguous();
+  const auto sizes = tensor.sizes(), strides = tensor.strides();
+  const std::vector<int64_t> wanted = strides_of(sizes, true);
+  for (size_t axis = 0; axis < sizes.size(); ++axis) {
+    if (sizes[axis] != 1 && strides[axis] != wanted[axis]) return false;
+  }
+  return true;
+}
+
 // A large block is often freshly mapped, and touching its small pages for the first time takes
 // longer than most kernels do.
 [[maybe_unused]] void ask_for_huge_pages(const Tensor& tensor) {
@@ -53,15 +63,14 @@ void Call::check(const Tensor& tensor, const char* name, ScalarType type, Shape 
   const auto sizes = tensor.sizes();
   STD_TORCH_CHECK(std::equal(sizes.begin(), sizes.end(), shape.begin(), shape.end()), name,
                   " must have shape ", describe(shape), ", not ", describe(sizes));
-  if (!channels_last) {
-    STD_TORCH_CHECK(tensor.is_contiguous(), name, " must be contiguous");
-    return;
-  }
-  const std::vector<int64_t> strides = strides_of(shape, true);
-  for (size_t axis = 0; axis < sizes.size() && tensor.numel(); ++axis) {
-    STD_TORCH_CHECK(sizes[axis] == 1 || tensor.stride(axis) == strides[axis], name,
-                    " must be channels-last");
-  }
+  STD_TORCH_CHECK(is_dense(tensor, channels_last), name, " must be ",
+                  channels_last ? "channels-last" : "contiguous");
+}
+
+Tensor Call::dense(const Tensor& tensor, bool channels_last) const {
+  if (is_dense(tensor, channels_last)) return tensor;
+  Tensor copy = empty(tensor.sizes(), tensor.scalar_type(), channels_last);
+  return torch::stable::copy_(copy, tensor);
 }
 
 Tensor Call::empty(Shape shape, ScalarType type, bool channels_last) const {

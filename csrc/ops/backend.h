@@ -46,6 +46,9 @@ class Call final : public Context {
 
   Tensor empty(Shape shape, ScalarType type, bool channels_last = false) const;
 
+  // The tensor, or a copy of it that `data` accepts. An exported graph may be given any strides.
+  Tensor dense(const Tensor& tensor, bool channels_last = false) const;
+
  private:
   void check(const Tensor& tensor, const char* name, ScalarType type, Shape shape,
              bool channels_last) const;

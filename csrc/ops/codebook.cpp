@@ -73,6 +73,7 @@ Tensor linear_op(Tensor input, Tensor codes, Tensor codebook, Tensor scales,
   codes = aligned(codes);
   const Weight weight = checked_weight(call, codes, codebook, scales, shape.back());
   const ScalarType type = codebook.scalar_type();
+  input = call.dense(input);
   const void* input_data = call.data(input, "input", type, shape);
   const void* bias_data = call.data(bias, "bias", type, {weight.rows});
   if (input.numel() && weight.rows) {
@@ -89,7 +90,7 @@ Tensor linear_op(Tensor input, Tensor codes, Tensor codebook, Tensor scales,
   return call_torch("aten::linear", input, decoded(call, weight, 1, type), bias);
 }
 
-// Input and output are (N, C, H, W), in the memory format that `channels_last` names.
+// Input and output are (N, C, H, W). `channels_last` names the memory format of the output.
 Tensor conv2d_op(Tensor input, Tensor codes, Tensor codebook, Tensor scales,
                  std::optional<Tensor> bias, Integers kernel, Integers stride, Integers padding,
                  Integers dilation, int64_t groups, bool channels_last, int64_t path) {
@@ -101,6 +102,7 @@ Tensor conv2d_op(Tensor input, Tensor codes, Tensor codebook, Tensor scales,
   const Weight weight = checked_weight(call, codes, codebook, scales,
                                        int64_t{convolution.channels} * convolution.taps());
   const ScalarType type = codebook.scalar_type();
+  input = call.dense(input, channels_last);
   const void* input_data = call.data(input, "input", type, input.sizes(), channels_last);
   const void* bias_data = call.data(bias, "bias", type, {weight.rows});
   const Integers shape{convolution.images, weight.rows, y.outputs, x.outputs};

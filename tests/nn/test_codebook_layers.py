@@ -87,5 +87,18 @@ def test_misuse_is_named():
         layer.weight = torch.nn.Parameter(torch.zeros(9, 22))
     with pytest.raises(RuntimeError, match=r"22 input features.*\(5, 21\)"):
         layer(torch.randn(5, 21))
+    with pytest.raises(RuntimeError, match=r"\(1, 3, 5, 5\) does not fit.*\(6, 4, 1, 1\)"):
+        CodebookConv2d(4, 6, 1)(torch.randn(1, 3, 5, 5))
     with pytest.raises(ValueError, match="centroids must be"):
         CodebookLinear(22, 9, centroids=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+def test_an_exported_graph_takes_other_sizes_and_strides(layout):
+    model = torch.nn.Sequential(CodebookConv2d(4, 6, 3), CodebookLinear(7, 5)).requires_grad_(False)
+    example = torch.randn(2, 4, 9, 9).contiguous(memory_format=layout)
+    sizes = dict.fromkeys((0, 2), torch.export.Dim.DYNAMIC)
+    exported = torch.export.export(model, (example,), dynamic_shapes=(sizes,)).module()
+    for inputs in torch.randn(3, 4, 14, 9), torch.randn(4, 5, 9, 4).permute(0, 3, 1, 2):
+        torch.testing.assert_close(exported(inputs), model(inputs), rtol=1e-4, atol=1e-4)
