@@ -128,10 +128,20 @@ class BinaryLayer(CompressedLayer):
     @property
     def weight(self) -> Tensor:
         """The scaled signs, whose gradient goes to the latent weights or else to the scales."""
+        learns = not self.frozen and self._begin_use()
         weight = ops.unpack_signs(self.packed(self.stochastic and self.training))
-        if not self.frozen:
+        if learns:
             weight = straight_through(weight, self._learner())
         return weight.as_subclass(Unfusable) if self.activations else weight
+
+    def _begin_use(self) -> bool:
+        """Whether the latent weights will get a gradient. If so, they are clipped by now."""
+        learns = self.latent.requires_grad and torch.is_grad_enabled()
+        if learns and not torch.compiler.is_compiling():
+            if self._may_need_clipping:  # no optimizer has stepped since: updates may be by hand
+                self.clip()
+            self._may_need_clipping = True
+        return learns
 
     def _learner(self) -> Tensor:
         """What takes the weight's gradient. SGD moves stretched weights as it would dense ones."""
@@ -187,7 +197,8 @@ class BinaryLayer(CompressedLayer):
         """An ordinary torch layer with the weight of eval mode. See `sign_inputs` too."""
         training, self.training = self.training, False
         try:
-            return super().to_dense().train(training)
+            with torch.no_grad():
+                return super().to_dense().train(training)
         finally:
             self.training = training
 
@@ -204,11 +215,7 @@ class BinaryLayer(CompressedLayer):
         if self.frozen:
             weight = ops.BinaryWeight(self.bits, self.scales, self.weight_shape)
             return self.multiply(input, weight, self.bias)
-        learns = self.latent.requires_grad and torch.is_grad_enabled()
-        if learns and not torch.compiler.is_compiling():
-            if self._may_need_clipping:  # no optimizer has stepped since: updates may be by hand
-                self.clip()
-            self._may_need_clipping = True
+        learns = self._begin_use()
         weight = self.packed(self.stochastic and self.training)
         if not learns:
             return self.multiply(input, weight, self.bias)

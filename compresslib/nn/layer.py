@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any, NamedTuple, Self
 
 import torch
@@ -95,7 +96,10 @@ class CompressedLayer(nn.Module):
 
     def extra_repr(self) -> str:
         settings = (f"{name}={value}" for name, value in self.settings.items() if value)
-        return ", ".join([self._meta_layer(**self.options_of(self)).extra_repr(), *settings])
+        # No real layer: `vmap` asks for this, and forbids the random numbers that making one draws.
+        options = self.options_of(self) | {"bias": self.bias, "output_padding": (0, 0)}
+        dense: Any = SimpleNamespace(**options)
+        return ", ".join([self.dense_type.extra_repr(dense), *settings])
 
 
 class LinearShell(CompressedLayer):

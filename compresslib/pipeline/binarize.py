@@ -92,7 +92,8 @@ def binarize(
     Args:
         activations: Layers take the signs of their inputs too. One whose input may have no
             negative values, as after a ReLU, first subtracts each sample's mean.
-        stochastic: In train mode, the weights' signs are drawn at random.
+        stochastic: In train mode, the weights' signs are drawn at random. Train with `fit`, or
+            see docs/binary-networks.md for the rates and statistics that this needs.
         rules: `Binary(...)` or `Dense()` by whole name, glob or layer type. They win over the two
             above.
     """

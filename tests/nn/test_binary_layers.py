@@ -216,6 +216,20 @@ def test_compiles_and_exports_whole(kind, frozen):
         torch.testing.assert_close(*results)
 
 
+@pytest.mark.filterwarnings("ignore:There is a performance drop")
+@pytest.mark.parametrize("kind", [BinaryLinear, cl.nn.CodebookLinear])
+@torch.no_grad()
+def test_vmap(kind):
+    layer, inputs = kind(8, 4), torch.randn(3, 2, 8)
+    torch.testing.assert_close(torch.vmap(layer)(inputs), layer(inputs), rtol=1e-3, atol=1e-3)
+
+
+def test_prints_as_torchs_layer_with_its_own_settings():
+    options = {"stride": 2, "padding": 1, "bias": False, "padding_mode": "reflect"}
+    shown = BinaryConv2d(2, 4, 3, **options, activations=True).extra_repr()
+    assert shown == nn.Conv2d(2, 4, 3, **options).extra_repr() + ", activations=True"
+
+
 def test_misuse_is_named():
     layer = BinaryLinear(22, 9)
     with pytest.raises(ValueError, match=r"\(5, 21\).*\(9, 22\)"):

@@ -83,6 +83,7 @@ def test_updates_by_hand_are_clipped_before_their_next_use():
         assert layer.latent.abs().max() <= 1
         layer.latent.data -= 5 * layer.latent.grad
         assert layer.latent.abs().max() > 1
+    assert copy.deepcopy(layer).weight.abs().max() <= 1
     penalty = layer.latent.square().sum()
     (penalty + loss_of(layer)).backward()
     assert layer.latent.abs().max() == 1
