@@ -112,13 +112,13 @@ struct PackedImage {
       tap_cells[tap] = cell(0, tap / x.kernel * y.dilation, tap % x.kernel * x.dilation);
     bits = reinterpret_cast<uint32_t*>(tap_cells + taps);
     nans = reinterpret_cast<bool*>(bits + cells * cell_words());
-    if (height > y.size || width > x.size) std::memset(bits, 0, bytes);
+    height > y.size || width > x.size ? std::memset(bits, 0, bytes) : std::memset(nans, 0, cells);
 
     const int area = y.size * x.size;
     const bool planes = !convolution.channels_last && area > 1;
-    // Planes are packed a vector of pixels at a time, and these do not reach across images.
-    const int64_t runs = planes ? ceil_div(area, kLanes) : area;
-    const int64_t work = int64_t{groups} * words * (planes ? 4 * kWordBits : 8);
+    // Planes are packed a run of pixels at a time, and these do not reach across images.
+    const int64_t runs = planes ? ceil_div(area, kRunPixels) : area;
+    const int64_t work = int64_t{groups} * words * (planes ? 4 * kRunVectors * kWordBits : 8);
     parallel_for(convolution.images * runs, kGrain / work, [&](int64_t begin, int64_t end) {
       simd::with_format(input.dtype, [&](auto format) {
         planes ? pack_planes(format, input.data, convolution, begin, end)
@@ -135,6 +135,8 @@ struct PackedImage {
   }
 
  private:
+  static constexpr int kRunVectors = 4, kRunPixels = kRunVectors * kLanes;
+
   static int64_t padded(const Axis& axis) {
     return axis.before + std::max(axis.size, position(axis, axis.outputs - 1, axis.kernel - 1) + 1);
   }
@@ -142,11 +144,6 @@ struct PackedImage {
   static void put(uint32_t* target, int word, uint32_t signs) {
     for (int i = 0; i < Parts::kParts; ++i)
       target[word * Parts::kParts + i] = Parts::part(signs, i);
-  }
-
-  void mark(int64_t cell, bool nan) {
-    nans[cell] = nan;
-    if (nan) any_nan.store(true, std::memory_order_relaxed);
   }
 
   void pack_pixels(auto format, const void* data, const Convolution& convolution, int64_t begin,
@@ -172,36 +169,59 @@ struct PackedImage {
     }
   }
 
+  // The signs of a run of pixels in `count` planes. Sets the lanes of `nans` that meet one.
+  [[gnu::always_inline]] static void read_planes(auto format, const void* data, int64_t index,
+                                                 int area, int count, int pixels, uint32_t* words,
+                                                 Ints (&nans)[kRunVectors]) {
+    const auto* values = static_cast<const typename decltype(format)::Bits*>(data) + index;
+    Words signs[kRunVectors] = {};
+    // From the last plane, since each pushes the earlier bits up.
+    for (values += int64_t{count - 1} * area; count; --count, values -= area) {
+#pragma GCC unroll 4
+      for (int v = 0; v < kRunVectors; ++v) {
+        // There are more planes than the hardware follows.
+        if (v * sizeof(*values) * kLanes % 64 == 0)
+          __builtin_prefetch(values + kRunPixels + v * kLanes);
+        const Floats floats = load(format, values, v * kLanes, pixels - v * kLanes);
+        signs[v] += signs[v] - Words(floats < 0);
+        nans[v] |= floats != floats;
+      }
+    }
+#pragma GCC unroll 4
+    for (int v = 0; v < kRunVectors; ++v) store_words(words + v * kLanes, signs[v]);
+  }
+
   void pack_planes(auto format, const void* data, const Convolution& convolution, int64_t begin,
                    int64_t end) {
     const Axis &y = convolution.y, &x = convolution.x;
-    const int area = y.size * x.size, runs = ceil_div(area, kLanes),
+    const int area = y.size * x.size, runs = ceil_div(area, kRunPixels),
               channels = convolution.channels;
-    constexpr int kValueBytes = sizeof(typename decltype(format)::Bits);
+    const int64_t pitch = cell_words();
+    Cursor at(begin / runs * area + begin % runs * kRunPixels, y.size, x.size);
     for (int64_t run = begin; run < end; ++run) {
-      const int64_t image = run / runs;
-      const int pixel = run % runs * kLanes, count = std::min(kLanes, area - pixel);
-
-      int64_t cells[kLanes], index = image * groups * channels * area + pixel;
-      Cursor at(pixel, y.size, x.size);
-      for (int i = 0; i < count; ++i, at.advance())
-        cells[i] = cell(image, at.y + y.before, at.x + x.before);
+      const int pixel = at.y * x.size + at.x, pixels = std::min(kRunPixels, area - pixel);
+      int64_t cells[kRunPixels], index = at.image * groups * channels * area + pixel;
+      for (int i = 0; i < pixels;) {
+        const int count = std::min(at.width - at.x, pixels - i);
+        int64_t next = cell(at.image, at.y + y.before, at.x + x.before);
+        for (const int last = i + count; i < last; ++i, next += groups) cells[i] = next;
+        at.advance(count);
+      }
       for (int group = 0; group < groups; ++group) {
-        Words nan{};
+        Ints nan[kRunVectors] = {};
         for (int word = 0; word < words; ++word) {
-          Words signs{}, bit = Words{} + 1;
-          for (int left = std::min(kWordBits, channels - word * kWordBits); left > 0;
-               --left, index += area, bit += bit) {
-            // There are more planes than the hardware follows.
-            __builtin_prefetch(static_cast<const char*>(data) + index * kValueBytes + 128);
-            const Floats values = load(format, data, index, count);
-            signs = values < 0 ? signs | bit : signs;
-            nan = values != values ? bit : nan;
-          }
-          for (int i = 0; i < count; ++i)
-            put(bits + (cells[i] + group) * cell_words(), word, signs[i]);
+          const int count = std::min(kWordBits, channels - word * kWordBits);
+          uint32_t signs[kRunPixels], *target = bits + group * pitch;
+          pixels == kRunPixels
+              ? read_planes(format, data, index, area, count, kRunPixels, signs, nan)
+              : read_planes(format, data, index, area, count, pixels, signs, nan);
+          index += int64_t{count} * area;
+          for (int i = 0; i < pixels; ++i) put(target + cells[i] * pitch, word, signs[i]);
         }
-        for (int i = 0; i < count; ++i) mark(cells[i] + group, nan[i]);
+        const Ints any = nan[0] | nan[1] | nan[2] | nan[3];
+        if (simd::equal_lanes(Floats(any), Floats{}) == (1 << kLanes) - 1) continue;
+        for (int i = 0; i < pixels; ++i) nans[cells[i] + group] = nan[i / kLanes][i % kLanes];
+        any_nan.store(true, std::memory_order_relaxed);
       }
     }
   }
