@@ -58,11 +58,11 @@ def _product(
     native = _is_native(input, scale, bias)
     if window is None:
         op = linear_op if native else linear_reference
-        return op(input.contiguous(), bits, scale, bias, binary_input, dtype)
+        return op(input, bits, scale, bias, binary_input, dtype)
     op = conv2d_op if native else conv2d_reference
     if not is_channels_last(input):
-        return op(input.contiguous(), bits, scale, bias, *window, False, dtype)
-    pixels = input.permute(0, 2, 3, 1).contiguous()
+        return op(input, bits, scale, bias, *window, False, dtype)
+    pixels = input.permute(0, 2, 3, 1)
     return op(pixels, bits, scale, bias, *window, True, dtype).permute(0, 3, 1, 2)
 
 
@@ -258,7 +258,7 @@ def binary_linear(
         bits, scale, size = weight
         if size == (scale.numel(), *input.shape[-1:]):
             try:
-                return linear_op(input.contiguous(), bits, scale, bias, binary_input, input.dtype)
+                return linear_op(input, bits, scale, bias, binary_input, input.dtype)
             except RuntimeError:
                 pass  # the long way puts the operands in order, or names what is wrong
     _check(input, weight, bias, (2,))

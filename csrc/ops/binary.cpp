@@ -60,6 +60,7 @@ Tensor unpack_op(Tensor bits, Tensor scale, int64_t columns, ScalarType dtype) {
 Tensor linear_op(Tensor input, Tensor bits, Tensor scale, std::optional<Tensor> bias,
                  bool binary_input, ScalarType dtype) {
   Call call(input);
+  input = call.dense(input);
   const Input source = read_input(call, input, "input", input.sizes());
   Integers shape = input.sizes().vec();
   STD_TORCH_CHECK(!shape.empty(), "input must have a dimension");
@@ -90,6 +91,7 @@ Tensor conv2d_op(Tensor input, Tensor bits, Tensor scale, std::optional<Tensor> 
                  Integers kernel, Integers stride, Integers padding, Integers dilation,
                  int64_t groups, bool channels_last, ScalarType dtype) {
   Call call(input);
+  input = call.dense(input);
   STD_TORCH_CHECK(input.dim() == 4, "input must have 4 dimensions, not ", input.dim());
   Integers shape = input.sizes().vec();
   if (channels_last) std::rotate(shape.begin() + 1, shape.begin() + 3, shape.end());

@@ -171,11 +171,12 @@ def test_compiles_without_a_graph_break(device, kind, binary_input):
 
 @pytest.mark.slow
 @both_inputs
-def test_exports_with_a_free_batch_size(device, kind, binary_input):
+def test_exports_with_a_free_batch_size_and_any_strides(device, kind, binary_input):
     layer = Layer(kind, binary_input, device)
     input = layer.sample().detach()
     program = torch.export.export(layer, (input,), dynamic_shapes=[{0: torch.export.Dim("batch")}])
-    assert_close(program.module()(input[:2]), layer(input[:2]))
+    for other in input[:2], input.mT.contiguous().mT, input.repeat_interleave(2, -1)[..., ::2]:
+        assert_close(program.module()(other), layer(other))
 
 
 @pytest.mark.gpu
