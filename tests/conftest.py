@@ -50,3 +50,12 @@ def natively(request):
     """For cases that every CPU tier should run, but that are too large to emulate."""
     if request.config.getoption("--emulator"):
         pytest.skip("too large for the emulator")
+
+
+@pytest.fixture
+def six_threads():
+    """Enough to split a product both ways, whatever the machine has."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(6)
+    yield
+    torch.set_num_threads(threads)

@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from ._codebook_layout import unpack_codes
-from ._registry import check_same_device, define
+from ._registry import check_same_device, define, follow_autocast
 from ._window import Window
 
 
@@ -45,10 +45,6 @@ def linear_reference(
     return F.linear(input.contiguous(), dense, bias)
 
 
-def _memory_format(channels_last: bool) -> torch.memory_format:
-    return torch.channels_last if channels_last else torch.contiguous_format
-
-
 def conv2d_reference(
     input: Tensor,
     codes: Tensor,
@@ -61,8 +57,10 @@ def conv2d_reference(
     shape = window.weight_shape(input, scales.shape[0])
     dense = decode_reference(codes, codebook, scales, math.prod(shape[1:])).view(shape)
     output = window.convolve(input, dense, bias)
-    # A copy, since `contiguous` leaves the strides of axes of size 1 as they are.
-    return output.clone(memory_format=_memory_format(channels_last))
+    # A copy, since `contiguous` leaves the strides of axes of size 1 as they are. Under vmap it
+    # cannot be asked for channels-last.
+    axis = -1 if channels_last else 1
+    return output.movedim(1, axis).clone(memory_format=torch.contiguous_format).movedim(axis, 1)
 
 
 def _linear_fake(
@@ -84,9 +82,8 @@ def _conv2d_fake(
     check_same_device(input=input, codes=codes, codebook=codebook, scales=scales, bias=bias)
     window, channels_last = Window(*options[:-2]), options[-2]
     shape = input.shape[0], scales.shape[0], *window.output_size(input.shape[2:])
-    return torch.empty(
-        shape, dtype=input.dtype, device=input.device, memory_format=_memory_format(channels_last)
-    )
+    layout = torch.channels_last if channels_last else torch.contiguous_format
+    return torch.empty(shape, dtype=input.dtype, device=input.device, memory_format=layout)
 
 
 decode_op = define(
@@ -117,3 +114,5 @@ conv2d_op = define(
     conv2d_reference,
     _conv2d_fake,
 )
+follow_autocast(linear_op)
+follow_autocast(conv2d_op)

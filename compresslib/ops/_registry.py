@@ -1,6 +1,7 @@
 """Declares ops to torch, and checks what every op asks of its tensors."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,6 +20,24 @@ def define(schema: str, reference: Callable[..., Any], fake: Callable[..., Any])
     library.impl(name, reference, "CompositeExplicitAutograd")
     torch.library.register_fake(f"compresslib::{name}", fake, lib=library)
     return getattr(torch.ops.compresslib, name).default
+
+
+def follow_autocast(op: Any) -> None:
+    """Cast the op's floating tensors under autocast. An exported graph calls it with no casts."""
+
+    def cast(device: str, *arguments: Any) -> Any:
+        dtype = torch.get_autocast_dtype(device)
+        # Not the context manager, which costs more than a small kernel.
+        with torch._C._DisableAutocast():
+            return op(
+                *(
+                    a.to(dtype) if isinstance(a, Tensor) and a.dtype in NATIVE_DTYPES else a
+                    for a in arguments
+                )
+            )
+
+    for device in "cpu", "cuda":
+        library.impl(op, partial(cast, device), f"Autocast{device.upper()}")
 
 
 def check_floating(**tensors: Tensor | None) -> None:

@@ -82,8 +82,8 @@ class Window(NamedTuple):
         return of_input if wanted[0] else None, of_dense, of_bias if wanted[2] else None
 
 
-def _pair(value: int | Sequence[int], name: str, least: int) -> list[int]:
-    pair = [value, value] if isinstance(value, int) else list(value)
+def _pair(value: Any, name: str, least: int) -> list[int]:
+    pair = list(value) if isinstance(value, (tuple, list)) else [value, value]
     pair = pair * 2 if len(pair) == 1 else pair
     if len(pair) != 2 or pair[0] < least or pair[1] < least:
         raise ValueError(f"{name} must be one or two integers of at least {least}, not {value}")
@@ -115,5 +115,11 @@ def make_window(
 
 
 def is_channels_last(images: Tensor) -> bool:
-    _, channel, _, pixel = images.stride()
-    return channel < pixel or (channel == 1 and not images.is_contiguous())
+    """As torch judges it: the strides grow from channels to images, with no overlap."""
+    sizes, strides = images.shape, images.stride()
+    least = strides[1]
+    for axis in 1, 3, 2:
+        if strides[axis] < least:
+            return False
+        least = strides[axis] * sizes[axis]
+    return 0 < strides[1] < least <= strides[0]

@@ -6,20 +6,24 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
-from ._codebook_layout import check_codes, pack_codes, unpack_codes
+from ._codebook_layout import pack_codes, unpack_codes
 from ._codebook_reference import (
     conv2d_op,
     conv2d_reference,
-    decode_op,
     decode_reference,
-    gradient_op,
     gradient_reference,
     linear_op,
     linear_reference,
 )
-from ._registry import NATIVE_DTYPES, check_floating, check_same_device
+from ._codebook_weight import (
+    checked_weight,
+    codebook_decode,
+    codebook_gradient,
+    needs_gradient,
+    needs_reference,
+)
+from ._registry import check_floating, check_same_device
 from ._window import Window, is_channels_last, make_window
 
 __all__ = [
@@ -35,94 +39,8 @@ __all__ = [
 PATHS = {"fastest": 0, "table": 1, "fused": 2, "library": 3, "winograd": 4}
 
 
-def _needs_reference(codebook: Tensor) -> bool:
-    """The kernels know neither float64, nor torch.func's transforms, nor forward derivatives."""
-    return (
-        codebook.dtype not in NATIVE_DTYPES
-        or torch._C._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-    )
-
-
-def _needs_gradient(*tensors: Tensor | None) -> bool:
-    if torch.is_grad_enabled():
-        for tensor in tensors:
-            if tensor is not None and tensor.requires_grad:
-                return True
-    return False
-
-
-def _checked_weight(
-    codes: Tensor, codebook: Tensor, scales: Tensor, columns: int
-) -> tuple[Tensor, Tensor, Tensor]:
-    """The weight's tensors as the kernels take them: contiguous, and of one floating dtype."""
-    if codebook.dim() != 2 or scales.dim() != 1 or not codebook.numel():
-        raise ValueError(
-            "codebook and scales must have shapes (centroids, block) and (rows,), "
-            f"not {tuple(codebook.shape)} and {tuple(scales.shape)}"
-        )
-    centroids, block = codebook.shape
-    check_codes(codes, centroids, scales.shape[0], -(-columns // block))
-    if not codes.device == codebook.device == scales.device:
-        check_same_device(codes=codes, codebook=codebook, scales=scales)
-    if codebook.dtype != scales.dtype or not codebook.dtype.is_floating_point:
-        check_floating(codebook=codebook, scales=scales)
-        dtype = torch.promote_types(codebook.dtype, scales.dtype)
-        codebook, scales = codebook.to(dtype), scales.to(dtype)
-    return codes.contiguous(), codebook.contiguous(), scales.contiguous()
-
-
-def codebook_gradient(
-    gradient: Tensor, codes: Tensor, codebook: Tensor, scales: Tensor
-) -> tuple[Tensor, Tensor]:
-    """The gradients of `codebook` and `scales`, from that of the dense (rows, columns) weight."""
-    if gradient.dim() != 2 or gradient.shape[:1] != scales.shape:
-        raise ValueError(
-            f"a gradient of shape {tuple(gradient.shape)} is not (rows, columns) "
-            f"for scales of shape {tuple(scales.shape)}"
-        )
-    check_same_device(gradient=gradient, codebook=codebook)
-    codes, codebook, scales = _checked_weight(codes, codebook, scales, gradient.shape[1])
-    gradient = gradient.to(codebook.dtype).contiguous()
-    if _needs_reference(codebook) or _needs_gradient(gradient, codebook, scales):
-        return gradient_reference(gradient, codes, codebook, scales)
-    return gradient_op(gradient, codes, codebook, scales)
-
-
-class _Decode(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any, codes: Tensor, codebook: Tensor, scales: Tensor, columns: int, taps: int
-    ) -> Tensor:
-        ctx.save_for_backward(codes, codebook, scales)
-        ctx.taps = taps
-        return decode_op(codes, codebook, scales, columns, taps)
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        if ctx.taps > 1:
-            gradient = gradient.unflatten(1, (ctx.taps, -1)).transpose(1, 2).flatten(1)
-        return None, *codebook_gradient(gradient, *ctx.saved_tensors), None, None
-
-
-def codebook_decode(
-    codes: Tensor, codebook: Tensor, scales: Tensor, columns: int, *, taps: int = 1
-) -> Tensor:
-    """The dense (rows, columns) weight. The last block of a row may be cut short.
-
-    With `taps`, the number of positions in a convolution's window, each row comes out
-    channels-last: as (taps, channels) rather than (channels, taps).
-    """
-    if taps < 1 or columns % taps:
-        raise ValueError(f"{taps} taps do not divide {columns} columns")
-    codes, codebook, scales = _checked_weight(codes, codebook, scales, columns)
-    if _needs_reference(codebook):
-        return decode_reference(codes, codebook, scales, columns, taps)
-    decode = _Decode.apply if _needs_gradient(codebook, scales) else decode_op
-    return decode(codes, codebook, scales, columns, taps)
-
-
 def _multiply(
+    op: Any,
     input: Tensor,
     codes: Tensor,
     codebook: Tensor,
@@ -130,11 +48,9 @@ def _multiply(
     bias: Tensor | None,
     *options: Any,
 ) -> Tensor:
-    """`options` are the rest of either op's arguments; the linear one has only the path."""
     dtype = input.dtype
     if codebook.dtype != dtype:
         codebook, scales = codebook.to(dtype), scales.to(dtype)
-    op = linear_op if len(options) == 1 else conv2d_op
     return op(input, codes, codebook, scales, bias, *options)
 
 
@@ -157,7 +73,7 @@ class _Linear(torch.autograd.Function):
         ctx.columns = input.shape[-1]
         trains_weight = codebook.requires_grad or scales.requires_grad
         ctx.save_for_backward(input if trains_weight else None, codes, codebook, scales)
-        return _multiply(input, codes, codebook, scales, bias, path)
+        return _multiply(linear_op, input, codes, codebook, scales, bias, path)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
@@ -195,7 +111,9 @@ class _Conv2d(torch.autograd.Function):
     ) -> Tensor:
         ctx.window, ctx.channels_last = window, channels_last
         ctx.save_for_backward(input, codes, codebook, scales)
-        return _multiply(input, codes, codebook, scales, bias, *window, channels_last, path)
+        return _multiply(
+            conv2d_op, input, codes, codebook, scales, bias, *window, channels_last, path
+        )
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
@@ -212,7 +130,9 @@ class _Conv2d(torch.autograd.Function):
         of_input, of_dense, of_bias = ctx.window.gradients(gradient, input, dense, wanted)
         of_codebook = of_scales = None
         if wanted[1]:
-            of_codebook, of_scales = codebook_gradient(of_dense.flatten(1), codes, codebook, scales)
+            of_codebook, of_scales = codebook_gradient(
+                of_dense.reshape(rows, -1), codes, codebook, scales
+            )
         return of_input, None, of_codebook, of_scales, of_bias, None, None, None
 
 
@@ -241,8 +161,8 @@ def _try_directly(
     if (
         torch.compiler.is_compiling()
         or torch._C._is_any_autocast_enabled()
-        or _needs_reference(codebook)
-        or _needs_gradient(input, codebook, scales, bias)
+        or needs_reference(codebook)
+        or needs_gradient(input, codebook, scales, bias)
     ):
         return None
     try:
@@ -300,12 +220,13 @@ def codebook_linear(
         return output
     if not input.dim():
         raise ValueError("input must have shape (..., columns), not ()")
-    codes, codebook, scales = _checked_weight(codes, codebook, scales, input.shape[-1])
+    codes, codebook, scales = checked_weight(codes, codebook, scales, input.shape[-1])
     input, bias = _checked_operands(input, codebook, scales, bias)
-    if _needs_reference(codebook):
+    if needs_reference(codebook):
         return linear_reference(input, codes, codebook, scales, bias, number)
-    linear = _Linear.apply if _needs_gradient(input, codebook, scales, bias) else _multiply
-    return linear(input, codes, codebook, scales, bias, number)
+    if needs_gradient(input, codebook, scales, bias):
+        return _Linear.apply(input, codes, codebook, scales, bias, number)
+    return _multiply(linear_op, input, codes, codebook, scales, bias, number)
 
 
 def convolve(
@@ -330,13 +251,13 @@ def convolve(
     if (output := _try_directly(conv2d_op, input, *weight, bias, *options)) is not None:
         return output
     window.check(size, shape)
-    codes, codebook, scales = weight = _checked_weight(*weight, math.prod(shape[1:]))
+    codes, codebook, scales = weight = checked_weight(*weight, math.prod(shape[1:]))
     input, bias = _checked_operands(input, codebook, scales, bias)
-    if _needs_reference(codebook):
+    if needs_reference(codebook):
         return conv2d_reference(input, *weight, bias, *options)
-    if _needs_gradient(input, codebook, scales, bias):
+    if needs_gradient(input, codebook, scales, bias):
         return _Conv2d.apply(input, *weight, bias, window, channels_last, path)
-    return _multiply(input, codes, codebook, scales, bias, *options)
+    return _multiply(conv2d_op, input, codes, codebook, scales, bias, *options)
 
 
 def codebook_conv2d(

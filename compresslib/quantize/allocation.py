@@ -78,7 +78,8 @@ def predict(method: PQ, measured: Mapping[PQ, float]) -> float:
 
 def handicap(method: PQ, convolution: bool) -> float:
     """A factor on the loss, so that of two shapes that lose about as much, the faster is chosen."""
-    time = _CONVOLUTION_CODE_TIME if convolution else _CODE_TIMES[code_bits(method.centroids)]
+    bits = min(code_bits(method.centroids), max(_CODE_TIMES))
+    time = _CONVOLUTION_CODE_TIME if convolution else _CODE_TIMES[bits]
     return 1 + _PRICE_OF_TIME * time / method.block
 
 

@@ -20,6 +20,9 @@ class Context {
     return static_cast<T*>(allocate(count * static_cast<int64_t>(sizeof(T))));
   }
 
+  // Frees all that `scratch` has given. For the CPU, where the work is done when a kernel returns.
+  virtual void free_scratch() = 0;
+
  protected:
   ~Context() = default;
   virtual void* allocate(int64_t bytes) = 0;

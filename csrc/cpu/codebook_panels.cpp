@@ -13,9 +13,9 @@ namespace compresslib::codebook {
 namespace {
 
 using Range = Split::Range;
+using Method = Panels::Method;
 
 constexpr int kRowStep = 16;
-constexpr int kByTables = -1, kByPairs = -2;
 
 // Whether a column of the panel is a run of one plane of the input.
 bool reads_planes(const Convolution& convolution) {
@@ -68,10 +68,11 @@ class Worker {
             : 2. * samples * weight.columns / (strip.convolution.taps() == 1 ? kWidth : 1);
     const int64_t group_rows = weight.rows / strip.convolution.groups;
     const int64_t together = std::min(rows, group_rows);
-    const double group = arranging + Kernel::cycles(weight, vectors, together) +
+    const double group = arranging + Kernel::cycles(weight, vectors, round_up(together, 8)) +
                          vectors * (5. * round_up(together, kLanes) + 100);
     const bool staged = kWidth > 1 || !reads_planes(strip.convolution);
-    return (staged ? strip.cycles(samples) : 0) + group * ceil_div(rows, group_rows);
+    const double entries = 0.3 * weight.entries() * round_up(weight.unit_columns, kWidth);
+    return entries + (staged ? strip.cycles(samples) : 0) + group * ceil_div(rows, group_rows);
   }
 
   Worker(const Shared& shared, Range samples, float* buffer)
@@ -280,23 +281,23 @@ class Worker {
   int count_, vectors_, first_channel_;
 };
 
-// Calls body with the type of the worker that a pass's width names.
+// Calls body with the type of the worker that a method names.
 template <class Body>
-void with_worker(int width, const Body& body) {
-  if (width == kByTables) return body(std::type_identity<Worker<Lookup>>{});
-  if (width == kByPairs) return body(std::type_identity<Worker<Paired>>{});
-  with_width(width, [&](auto width) { body(std::type_identity<Worker<Fused<width()>>>{}); });
+void with_worker(Method method, const Body& body) {
+  if (method.kernel == Method::lookup) return body(std::type_identity<Worker<Lookup>>{});
+  if (method.kernel == Method::paired) return body(std::type_identity<Worker<Paired>>{});
+  with_width(method.width, [&](auto width) { body(std::type_identity<Worker<Fused<width()>>>{}); });
 }
 
-StripLayout strip_for(const Convolution& convolution, int width) {
-  return {convolution, width > 1 ? 1 : kLanes};
+StripLayout strip_for(const Convolution& convolution, Method method) {
+  return {convolution, method.width > 1 ? 1 : kLanes};
 }
 
 Panels::Pass plan(const Product& product, const Convolution& convolution, Range samples,
-                  int width) {
-  Panels::Pass pass{width};
-  const StripLayout strip = strip_for(convolution, width);
-  with_worker(width, [&]<class Share>(std::type_identity<Share>) {
+                  Method method) {
+  Panels::Pass pass{method};
+  const StripLayout strip = strip_for(convolution, method);
+  with_worker(method, [&]<class Share>(std::type_identity<Share>) {
     pass.split = Split(samples, Share::vectors_for(1) * Share::kVectorSamples, product.weight.rows,
                        kRowStep, [&](int64_t samples, int64_t rows) {
                          return Share::cycles(product.weight, strip, samples, rows);
@@ -306,10 +307,10 @@ Panels::Pass plan(const Product& product, const Convolution& convolution, Range 
 }
 
 Panels::Pass best_fused(const Product& product, const Convolution& convolution, Range samples) {
-  Panels::Pass best =
-      plan(product, convolution, samples, Paired::serves(product.weight) ? kByPairs : 1);
+  Panels::Pass best = plan(product, convolution, samples,
+                           {Paired::serves(product.weight) ? Method::paired : Method::fused});
   for (int width = 2; width <= kLanes && samples.size() < 4 * kLanes; width *= 2) {
-    const Panels::Pass pass = plan(product, convolution, samples, width);
+    const Panels::Pass pass = plan(product, convolution, samples, {Method::fused, width});
     if (pass.split.cycles() < best.split.cycles()) best = pass;
   }
   return best;
@@ -317,34 +318,35 @@ Panels::Pass best_fused(const Product& product, const Convolution& convolution, 
 
 }  // namespace
 
-Panels::Panels(const Product& product, const Convolution& convolution, Path path)
+Panels::Panels(const Product& product, const Convolution& convolution, Path path, Range samples)
     : product_(product), convolution_(convolution) {
-  const auto first_pass = [&](int64_t samples) {
-    return path == Path::table ? plan(product, convolution, {0, samples}, kByTables)
-                               : best_fused(product, convolution, {0, samples});
+  const auto up_to = [&](int64_t end) {
+    return path == Path::table ? plan(product, convolution, {samples.first, end}, {Method::lookup})
+                               : best_fused(product, convolution, {samples.first, end});
   };
-  bulk_ = first_pass(product.batch);
-  const int64_t whole = product.batch - product.batch % (path == Path::table ? 16 : kLanes);
-  if (whole == 0 || whole == product.batch) return;
+  bulk_ = up_to(samples.end);
+  const int64_t cut = samples.end - samples.size() % (path == Path::table ? 16 : kLanes);
+  if (cut == samples.first || cut == samples.end) return;
   constexpr double kPassCycles = 10000;
-  const Pass bulk = first_pass(whole);
-  const Pass tail = best_fused(product, convolution, {whole, product.batch});
+  const Pass bulk = up_to(cut), tail = best_fused(product, convolution, {cut, samples.end});
   if (bulk.split.cycles() + tail.split.cycles() + kPassCycles < cycles()) {
     bulk_ = bulk, tail_ = tail;
   }
 }
 
 void Panels::multiply(Context& context) const {
-  for (const Pass& pass : {bulk_, tail_}) {
-    if (!pass.width) continue;
-    const StripLayout strip = strip_for(convolution_, pass.width);
-    with_worker(pass.width, [&]<class Share>(std::type_identity<Share>) {
-      const typename Share::Shared shared(context, product_, strip, pass.split);
-      pass.split.run(context, shared.floats(), [&](Range samples, Range rows, float* buffer) {
-        Share(shared, samples, buffer).run(rows);
-      });
+  run(context, bulk_);
+  if (tail_) run(context, *tail_);
+}
+
+void Panels::run(Context& context, const Pass& pass) const {
+  const StripLayout strip = strip_for(convolution_, pass.method);
+  with_worker(pass.method, [&]<class Share>(std::type_identity<Share>) {
+    const typename Share::Shared shared(context, product_, strip, pass.split);
+    pass.split.run(context, shared.floats(), [&](Range samples, Range rows, float* buffer) {
+      Share(shared, samples, buffer).run(rows);
     });
-  }
+  });
 }
 
 }  // namespace compresslib::codebook

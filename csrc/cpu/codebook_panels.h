@@ -1,6 +1,8 @@
 // Products with the samples, or a convolution's windows, in the lanes of the vectors.
 #pragma once
 
+#include <optional>
+
 #include "cpu/codebook_split.h"
 
 namespace compresslib::codebook {
@@ -13,22 +15,31 @@ class Panels {
   }
 
   // `path` is Path::table or Path::fused.
-  Panels(const Product&, const Convolution&, Path);
+  Panels(const Product&, const Convolution&, Path, Split::Range samples);
+  Panels(const Product& product, const Convolution& convolution, Path path)
+      : Panels(product, convolution, path, {0, product.batch}) {}
 
-  double cycles() const { return bulk_.split.cycles() + (tail_.width ? tail_.split.cycles() : 0); }
+  double cycles() const { return bulk_.split.cycles() + (tail_ ? tail_->split.cycles() : 0); }
   void multiply(Context&) const;
 
-  // Some of the samples, fused at this width. Negative widths name the other kernels.
+  struct Method {
+    enum { fused, paired, lookup } kernel;
+    int width = 1;
+  };
+
   struct Pass {
-    int width = 0;
+    Method method;
     Split split;
   };
 
  private:
+  void run(Context&, const Pass&) const;
+
   const Product& product_;
   const Convolution& convolution_;
+  Pass bulk_;
   // Samples that would leave the last vector mostly empty get a pass of their own.
-  Pass bulk_, tail_;
+  std::optional<Pass> tail_;
 };
 
 }  // namespace compresslib::codebook

@@ -6,9 +6,6 @@
 namespace compresslib::codebook {
 namespace {
 
-// Only images so large that decoding is no part of the time need a longer strip.
-constexpr int64_t kLongestStrip = 16 << 20;
-
 // Multiply-adds that torch's own kernels do in a cycle, roughly.
 double library_rate(Dtype dtype, bool convolution) {
 #ifdef __AVX2__
@@ -28,6 +25,29 @@ double library_rate(Dtype dtype, bool convolution) {
 
 double shared_out(double cycles) { return cycles / worker_count(INT32_MAX, cycles); }
 
+// The share of a window's taps that meet the image. Torch skips the others, and ours do not.
+double inside(const Axis& axis) {
+  double taps = 0;
+  for (int64_t tap = 0; tap < axis.kernel; ++tap) {
+    const double start = tap * axis.dilation - axis.before;
+    const double first = std::max(0., -start / axis.stride);
+    const double end = std::min<double>(axis.outputs, (axis.size - start) / axis.stride);
+    taps += std::max(0., end - first);
+  }
+  return taps / axis.kernel / axis.outputs;
+}
+
+// Wide images and dilated windows need long strips. Together they may take as much memory as the
+// dense convolution does.
+bool strips_fit(const Product& product, const Convolution& convolution) {
+  const StripLayout strip(convolution, kLanes);
+  const double rows = product.weight.rows;
+  const double dense = rows * (product.batch + product.weight.columns) +
+                       double(convolution.images) * convolution.all_channels() *
+                           convolution.y.size * convolution.x.size;
+  return double(strip.rows) * strip.row_pitch <= std::max<double>(1 << 20, dense / thread_count());
+}
+
 double library_cycles(const Product& product, const Convolution* convolution) {
   const Weight& weight = product.weight;
   const double values = double(weight.rows) * weight.columns;
@@ -37,8 +57,11 @@ double library_cycles(const Product& product, const Convolution* convolution) {
   const auto touching = [&](double count, int least) {
     return count * size < least ? 0 : count * size;
   };
-  double cycles =
-      values * (2.5 + std::max(1., product.batch / library_rate(weight.dtype, convolution)));
+  double uses = product.batch;
+  if (convolution && convolution->y.dilation + convolution->x.dilation > 2) {
+    uses *= inside(convolution->y) * inside(convolution->x);
+  }
+  double cycles = values * (2.5 + std::max(1., uses / library_rate(weight.dtype, convolution)));
   cycles += touching(outputs, 32 << 20) + touching(values, 32 << 20) / 4;
   if (!convolution) return 10000 + shared_out(cycles);
   // Torch's convolution copies the weight again, and a planar input and output.
@@ -72,7 +95,13 @@ void compute(Context& context, const Product& product, const Convolution& convol
     if (multiply_by_table(context, product)) return;
   } else if (path == Path::winograd) {
     const Winograd winograd(product, convolution);
-    if (std::isfinite(winograd.cycles()) && winograd.multiply(context)) return;
+    if (std::isfinite(winograd.cycles())) {
+      for (const Split::Range pixels : winograd.multiply(context)) {
+        context.free_scratch();
+        Panels(product, convolution, Path::fused, pixels).multiply(context);
+      }
+      return;
+    }
   }
   Panels(product, convolution, Path::fused).multiply(context);
 }
@@ -90,8 +119,7 @@ void multiply(Context& context, const Product& product, Path path) {
 
 Path choose_path(Context&, const Product& product, const Convolution& convolution, Path path) {
   const Convolution shape = convolution.is_linear() ? as_rows(product) : convolution;
-  const StripLayout strip(shape, kLanes);
-  if (!Panels::serve(product.weight, shape) || strip.rows > kLongestStrip / strip.row_pitch) {
+  if (!Panels::serve(product.weight, shape) || !strips_fit(product, shape)) {
     return Path::library;
   }
   if (path != Path::fastest) return path;

@@ -34,8 +34,11 @@ StripLayout::StripLayout(const Convolution& convolution, int together)
 int64_t StripLayout::floats() const { return round_up(rows * row_pitch + kLanes, 16); }
 
 double StripLayout::cycles(int64_t samples) const {
-  const double vectors = double(samples) / convolution.output_area() * y.size * row_pitch / kLanes;
-  return vectors * (convolution.channels_last ? 3 : 8);
+  const double staged_rows = double(samples) / convolution.output_area() * y.size;
+  const double vectors = x.size * ceil_div(pixel_pitch, kLanes);
+  if (convolution.is_linear()) return samples * (10 + 2 * vectors);
+  return 10. * samples +
+         staged_rows * (convolution.channels_last ? 80 + 4 * vectors : 200 + 8 * vectors);
 }
 
 Strip::Strip(const StripLayout& layout, const Product& product, int64_t end_sample, float* buffer)

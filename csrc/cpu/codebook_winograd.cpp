@@ -2,11 +2,11 @@
 // block of transformed tiles while they are in the cache.
 #include "cpu/codebook_winograd.h"
 
-#include <atomic>
 #include <optional>
 
 #include "cpu/codebook_strip.h"
 #include "cpu/codebook_winograd_codewords.h"
+#include "cpu/codebook_winograd_guard.h"
 #include "cpu/codebook_winograd_transforms.h"
 #include "cpu/quads.h"
 
@@ -114,8 +114,9 @@ struct Shared {
 
 class Worker {
  public:
-  Worker(const Shared& shared, Range tiles, float* buffer)
+  Worker(const Shared& shared, Guard& guard, Range tiles, float* buffer)
       : shared_(shared),
+        guard_(guard),
         weight_(shared.product.weight),
         blocking_(shared.blocking),
         tiles_(tiles),
@@ -125,10 +126,11 @@ class Worker {
         filters_(sums_ + blocking_.groups * blocking_.group_sums()),
         decoded_(filters_ + kPlaces * blocking_.filter_pitch()) {}
 
-  bool run(Range rows) {
+  void run(Range rows) {
     for (first_tile_ = tiles_.first; first_tile_ < tiles_.end; first_tile_ += count_) {
       count_ = std::min<int64_t>(blocking_.tiles, tiles_.end - first_tile_);
       transform_patches();
+      if (guard_.all_marked(first_tile_, count_)) continue;
       const std::optional<Codewords>& codewords = shared_.codewords;
       if (codewords) codewords->arrange(patches_, blocking_.group_tiles, count_, filters_);
       for (int64_t row = rows.first; row < rows.end; row += kRows) {
@@ -139,9 +141,7 @@ class Worker {
         }
         simd::with_format(weight_.dtype, [&]<class Format>(Format) { write<Format>(row); });
       }
-      if (simd::equal_lanes(taint_, Floats{}) != (1u << kLanes) - 1) return false;
     }
-    return true;
   }
 
  private:
@@ -151,6 +151,7 @@ class Worker {
     for (int tile = 0; tile < count_; ++tile) {
       const float* patch;
       strip_.locate(first_tile_ + tile, 1, &patch);
+      guard_.inspect(first_tile_ + tile, patch);
       Floats* target =
           patches_ + tile / group_tiles * blocking_.group_patches() + tile % group_tiles;
       for (int left = blocking_.channel_vectors; left; --left, patch += kLanes) {
@@ -231,15 +232,12 @@ class Worker {
                          tile % group_tiles * kVectors + row % kRows / kLanes;
     const Floats scales = simd::load(shared_.finish.scales + row);
     const Floats bias = simd::load(shared_.finish.bias + row);
-    Floats total{};
     transform<6, 4, of_sums>([&](int y, int x) { return sums[(6 * y + x) * pitch]; },
                              [&](int y, Line<4> line) {
-                               total += (line[0] + line[1]) + (line[2] + line[3]);
 #pragma GCC unroll 4
                                for (Floats& value : line) value = simd::fma(value, scales, bias);
                                write(y, line);
                              });
-    taint_ += total * 0.f;
   }
 
   template <class Format>
@@ -300,6 +298,7 @@ class Worker {
   }
 
   const Shared& shared_;
+  Guard& guard_;
   const Weight& weight_;
   const Blocking blocking_;
   const Range tiles_;
@@ -307,7 +306,6 @@ class Worker {
   Floats *patches_, *sums_;
   Floats* filters_;  // or, with codewords, their panel
   Floats* decoded_;
-  Floats taint_{};  // NaN in a lane that has had an output that was not finite
   int64_t first_tile_;
   int count_;
 };
@@ -329,14 +327,14 @@ Winograd::Winograd(const Product& product, const Convolution& convolution)
     const double vectors = ceil_div(rows, kRows) * kVectors;
     const double filter =
         blocking.blocks * (60 + 18 * decoded_quads) + 20. * std::max(tiles, 4 * blocking.blocks);
-    return strip.cycles(tiles) + 150. * tiles * (blocking.channel_vectors + vectors) +
+    return strip.cycles(tiles) + 150. * tiles * (blocking.channel_vectors + vectors + 2) +
            (Codewords::serves(weight, tiles) ? Codewords::cycles(weight, tiles, vectors * kLanes)
                                              : vectors * convolution.channels * filter);
   };
   split_ = Split({0, strip.convolution.output_pixels()}, 1, weight.rows, kRows, cycles);
 }
 
-bool Winograd::multiply(Context& context) const {
+std::vector<Range> Winograd::multiply(Context& context) const {
   Shared shared{product_,
                 convolution_,
                 {tiling(convolution_), 1},
@@ -346,11 +344,11 @@ bool Winograd::multiply(Context& context) const {
   if (Codewords::serves(product_.weight, split_.most_samples())) {
     shared.codewords.emplace(context, product_.weight, shared.entries);
   }
-  std::atomic<bool> finite = true;
+  Guard guard(convolution_, shared.strip);
   split_.run(context, shared.floats(), [&](Range tiles, Range rows, float* buffer) {
-    if (!Worker(shared, tiles, buffer).run(rows)) finite = false;
+    Worker(shared, guard, tiles, buffer).run(rows);
   });
-  return finite;
+  return guard.marked_pixels();
 }
 
 }  // namespace compresslib::codebook

@@ -1,6 +1,8 @@
 // 3x3 convolution by Winograd's F(4x4, 3x3): 36 multiplications for 16 outputs, in place of 144.
 #pragma once
 
+#include <vector>
+
 #include "cpu/codebook_split.h"
 
 namespace compresslib::codebook {
@@ -11,8 +13,8 @@ class Winograd {
 
   double cycles() const { return split_.cycles(); }
 
-  // False if it met a value that is not finite, which it would spread over a whole tile.
-  bool multiply(Context&) const;
+  // Returns the pixels that it could not compute accurately.
+  std::vector<Split::Range> multiply(Context&) const;
 
  private:
   const Product& product_;

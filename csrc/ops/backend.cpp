@@ -33,12 +33,12 @@ bool is_dense(const Tensor& tensor, bool channels_last) {
   return true;
 }
 
-// A large block is often freshly mapped, and touching its small pages for the first time takes
-// longer than most kernels do.
+// From 32 MiB, malloc maps every block afresh, and touching its small pages for the first time
+// takes longer than most kernels do.
 [[maybe_unused]] void ask_for_huge_pages(const Tensor& tensor) {
   constexpr int64_t kHugePage = 2 << 20;
   const int64_t bytes = tensor.numel() * tensor.element_size();
-  if (bytes < 2 * kHugePage) return;
+  if (bytes < 32 << 20) return;
   const auto start = reinterpret_cast<intptr_t>(tensor.data_ptr());
   const int64_t first = round_up(start, kHugePage), end = (start + bytes) / kHugePage * kHugePage;
   madvise(reinterpret_cast<void*>(first), end - first, MADV_HUGEPAGE);

@@ -49,6 +49,8 @@ class Call final : public Context {
   // The tensor, or a copy of it that `data` accepts. An exported graph may be given any strides.
   Tensor dense(const Tensor& tensor, bool channels_last = false) const;
 
+  void free_scratch() override { scratch_.clear(); }
+
  private:
   void check(const Tensor& tensor, const char* name, ScalarType type, Shape shape,
              bool channels_last) const;

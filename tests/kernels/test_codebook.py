@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from torch.nn import functional as F
 
+from compresslib.ops import _codebook_reference as reference
 from compresslib.ops import codebook as ops
 from compresslib.ops.codebook import (
     codebook_decode,
@@ -51,7 +52,7 @@ def test_every_fused_kernel(device, dtype, block, centroids, samples):
 @pytest.mark.slow
 @pytest.mark.parametrize("path", ["table", "fused"])
 @pytest.mark.parametrize(("rows", "samples"), [(1000, 5), (1000, 101), (100, 777)])
-def test_work_shared_between_threads(device, path, rows, samples):
+def test_work_shared_between_threads(six_threads, device, path, rows, samples):
     layer = make_layer(device, rows, 1111, 6)
     input = layer.input(samples)
     assert_near(layer(input, path), layer.expected(input))
@@ -195,9 +196,9 @@ def test_self_check(device):
 @pytest.mark.slow
 def test_opcheck(device):
     layer = make_layer(device)
-    torch.library.opcheck(ops.decode_op, (*layer.weight, 100, 1))
-    torch.library.opcheck(ops.gradient_op, (layer.input(70), *layer.weight))
-    torch.library.opcheck(ops.linear_op, (layer.input(2, 3), *layer.weight, layer.bias, 0))
+    torch.library.opcheck(reference.decode_op, (*layer.weight, 100, 1))
+    torch.library.opcheck(reference.gradient_op, (layer.input(70), *layer.weight))
+    torch.library.opcheck(reference.linear_op, (layer.input(2, 3), *layer.weight, layer.bias, 0))
 
 
 @pytest.mark.slow
@@ -260,6 +261,15 @@ def test_full_size_layers(dtype, block, centroids):
             for path in KERNELS:
                 assert_near(layer(input, path), layer.expected(input))
         check_gradient(layer, layer.input(rows))
+
+
+@pytest.mark.slow
+def test_over_two_billion_inputs(device):
+    layer = make_layer(device, 8, 1024, 8, 16, torch.bfloat16)
+    # On the CPU, pages that are only read take no memory.
+    input = torch.empty(2**21 + 40, 1024, dtype=torch.bfloat16, device=device)
+    input[-40:] = layer.input(40)
+    assert_near(layer(input, "fused")[-40:], layer.expected(input[-40:]))
 
 
 @pytest.mark.gpu

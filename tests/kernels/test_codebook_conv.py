@@ -1,3 +1,5 @@
+import itertools
+
 import pytest
 import torch
 from codebooks import DTYPES, FORMATS, TOLERANCE, assert_near, make_layer, unaligned
@@ -117,7 +119,7 @@ def test_any_shape(device, channels, rows, kernel, stride, padding, size, weight
     ids=str,
 )
 def test_many_strips_blocks_and_threads(
-    natively, device, channels, rows, size, options, layout, path
+    natively, six_threads, device, channels, rows, size, options, layout, path
 ):
     conv = Conv(device, channels, rows, weight=(6, 64), **options)
     conv.check(conv.input(*size, layout), path)
@@ -131,11 +133,36 @@ def test_few_tiles_of_whole_filters(natively, device, size, block, centroids):
 
 
 @each_path
-def test_outliers_cost_their_neighbours_no_accuracy(device, path):
-    conv = Conv(device, 64, 32)
+@pytest.mark.parametrize("size", [30, 150, 1000, -1e9, 1e25])
+@pytest.mark.parametrize(("channels", "hit"), [(1, 1), (16, 1), (16, 16)])
+def test_outliers_cost_their_neighbours_no_accuracy(device, path, size, channels, hit):
+    if (device, path) == ("cuda", "library"):
+        pytest.skip("cuDNN may choose Winograd")
+    conv = Conv(device, channels, 32)
     input = conv.input(1, 6, 7)
-    input[0, 3, 2, 2], input[0, 40, 5, 0] = 1000, -1000
+    input[0, :hit, 2, 2] *= size
+    input[0, :hit, 5, 0] *= size
     conv.check(input, path)
+
+
+@each_layout
+def test_winograd_gives_up_only_the_rows_near_an_outlier(natively, layout):
+    conv = Conv("cpu", 16, 32)
+    input = conv.input(2, 30, 20, layout)
+    clean = conv(input, "winograd")
+    assert not torch.equal(clean, conv(input, "fused"))
+    input[0, 0, 1, 1] = input[1, 3, 29, 19] = 1e6
+    changed = conv.check(input, "winograd") != clean
+    rows = changed.any(1).any(-1).flatten().nonzero().flatten()
+    assert rows.tolist() == [0, 1, 2, 3, 58, 59]
+
+
+@each_path
+def test_windows_of_zeros_give_the_bias_exactly(device, path):
+    conv = Conv(device)
+    input = conv.input(1, 5, 9)
+    input[..., 5:] = 0
+    assert (conv(input, path)[..., 6:] == conv.layer.bias[:, None, None]).all()
 
 
 @pytest.mark.parametrize("path", ["table", "fused", "winograd"])
@@ -161,6 +188,16 @@ def test_strided_and_unaligned_input(device, path):
     input = conv.input(1, 4, 8)
     for view in input[..., ::2], input.mT, unaligned(input), input[:, :1].expand_as(input):
         conv.check(view, path)
+
+
+@pytest.mark.parametrize("shape", [(2, 5, 4, 3), (2, 1, 4, 3), (1, 5, 4, 1), (2, 5, 1, 1)], ids=str)
+def test_the_output_has_the_format_that_torch_would_give(natively, shape):
+    conv = Conv("cpu", shape[1])
+    inputs = [torch.empty_permuted(shape, order) for order in itertools.permutations(range(4))]
+    for input in *inputs, inputs[0][:, :1].expand(shape):
+        weight = torch.zeros(conv.shape)
+        expected = F.conv2d(input, weight, padding=1)
+        assert conv(input).is_contiguous() == expected.is_contiguous(), input.stride()
 
 
 @pytest.mark.parametrize("centroids", [1, 3, 100, 300])
@@ -214,6 +251,19 @@ def test_second_derivatives(device):
 
     for ours, exact in zip(second(conv(input)), second(conv.expected(input)), strict=True):
         assert_near(ours.flatten(), exact.flatten())
+
+
+@pytest.mark.slow
+@each_layout
+def test_transforms_and_batched_gradients(device, layout):
+    conv = Conv(device, 2, 3, weight=(2, 4))
+    conv.layer.trainable()
+    input = conv.input(2, 3, 3, layout)
+    assert_near(torch.vmap(lambda image: conv(image))(input), conv.expected(input))
+    jacobian = torch.autograd.functional.jacobian
+    expected = jacobian(conv.expected, input)
+    assert_near(jacobian(conv, input, vectorize=True).flatten(), expected.flatten())
+    assert_near(torch.func.jacfwd(lambda x: conv(x))(input).flatten(), expected.flatten())
 
 
 def test_errors_name_what_is_wrong(device):

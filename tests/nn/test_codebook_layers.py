@@ -102,3 +102,5 @@ def test_an_exported_graph_takes_other_sizes_and_strides(layout):
     exported = torch.export.export(model, (example,), dynamic_shapes=(sizes,)).module()
     for inputs in torch.randn(3, 4, 14, 9), torch.randn(4, 5, 9, 4).permute(0, 3, 1, 2):
         torch.testing.assert_close(exported(inputs), model(inputs), rtol=1e-4, atol=1e-4)
+    with torch.autocast("cpu"):
+        torch.testing.assert_close(exported(inputs), model(inputs))

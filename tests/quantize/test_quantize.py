@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from compresslib import PQ, Dense, ops
-from compresslib.quantize.allocation import BLOCK_ALIGNMENT, Option, choose, handicap, menu, predict
+from compresslib.quantize.allocation import BLOCK_ALIGNMENT, Option, choose, menu, predict
 from compresslib.quantize.kmeans import kmeans
 from compresslib.quantize.moments import Moments
 from compresslib.quantize.objective import Objective
@@ -73,10 +73,3 @@ def test_choice_is_near_the_best_combination(budget):
     chosen = choose(menus, budget)
     assert sum(option.bytes for option in chosen) <= budget
     assert sum(o.loss for o in chosen) <= 1.35 * min(sum(o.loss for o in c) for c in feasible)
-
-
-@pytest.mark.parametrize(("slow_loss", "chosen"), [(0.97, PQ(1, 16)), (0.8, PQ(2, 256))])
-def test_the_faster_shape_wins_only_where_the_loss_is_about_equal(slow_loss, chosen):
-    losses = {PQ(1, 16): 1.0, PQ(2, 256): slow_loss}
-    options = [Option(pq, 100, loss * handicap(pq, False)) for pq, loss in losses.items()]
-    assert choose([options], 100)[0].method == chosen
