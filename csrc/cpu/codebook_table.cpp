@@ -14,7 +14,7 @@ namespace {
 using namespace table;
 
 constexpr int kRoundSamples = 8;     // that read a chunk of codes while it is in the cache
-constexpr double kMostError = 3e-4;  // in float32, relative to a sample's largest sum
+constexpr double kMostError = 3e-4;  // in float32, relative to a sample's largest output
 constexpr int kLeastUnits = 16;      // of a worker, below which workers divide the rows instead
 
 // Calls body with the std::type_identity of the fastest tables, or returns `otherwise`.
@@ -56,11 +56,20 @@ double sample_cycles(const Weight& weight) {
   return weight.units * unit + 1.5 * weight.rows + 0.5 * weight.columns + 1000;
 }
 
+float largest_size(int64_t count, const auto& value) {
+  uint32_t bits = 0;
+  for (int64_t i = 0; i < count; ++i)
+    bits = std::max(bits, std::bit_cast<uint32_t>(std::abs(value(i))));
+  return std::bit_cast<float>(bits);
+}
+
 template <class Tables>
 struct Operands {
   const Product& product;
   const typename Tables::Source source;
   const float *scales, *bias;
+  const float largest_scale =
+      largest_size(product.weight.rows, [&](int64_t row) { return scales[row]; });
 };
 
 // Workers that multiply a range of samples together. They divide the units first, so that no table
@@ -75,6 +84,7 @@ class alignas(64) Team {
         source_(operands.source),
         scales_(operands.scales),
         bias_(operands.bias),
+        largest_scale_(operands.largest_scale),
         tiles_(weight_.tiles()),
         pitch_(round_up(round_up(weight_.units, kFieldStep) * weight_.unit_columns, 16)),
         first_sample_(begin),
@@ -90,7 +100,7 @@ class alignas(64) Team {
     sums_ = inputs_ + samples * pitch_;
   }
 
-  // False if a product is not finite, or if a sample's sums cancel until the rounding shows.
+  // False if a product is not finite, or if the rounding would show in many outputs.
   bool run() {
     for (; first_sample_ < end_sample_; first_sample_ += kRoundSamples) {
       samples_ = std::min<int64_t>(kRoundSamples, end_sample_ - first_sample_);
@@ -103,13 +113,15 @@ class alignas(64) Team {
       });
       if (!finite) return false;
       const double cycles = 0.25 * samples_ * (parts_ + 2) * weight_.rows;
-      std::atomic<unsigned> precise = 0;
       share_out(worker_count(std::min<int64_t>(parts_ * bands_, tiles_), cycles), tiles_,
                 [&](int, int64_t begin, int64_t end) {
-                  for (int sample = 0; sample < samples_; ++sample)
-                    precise |= write(sample, begin, end) << sample;
+                  for (int sample = 0; sample < samples_; ++sample) add_parts(sample, begin, end);
                 });
-      if (precise + 1 != 1u << samples_) return false;
+      for (int sample = 0; sample < samples_; ++sample) {
+        if (!refine(sample)) return false;
+        write_outputs(product_, scales_, bias_, first_sample_ + sample, 0, weight_.rows,
+                      sums(sample, 0, 0));
+      }
     }
     return true;
   }
@@ -142,7 +154,7 @@ class alignas(64) Team {
       const int units = std::min(Tables::kChunkUnits, end - unit);
       for (int sample = 0; sample < samples_; ++sample) {
         const float* input = inputs_ + sample * pitch_ + unit * weight_.unit_columns;
-        if (!tables.build(input, units, coarse_limits_[sample])) return false;
+        if (!tables.build(input, unit, units, coarse_limits_[sample])) return false;
         variances[sample] += tables.variance();
         tables.add(codes + weight_.offset(first_tile * kTileRows, unit),
                    weight_.offset(kTileRows, 0), end_tile - first_tile,
@@ -153,8 +165,8 @@ class alignas(64) Team {
     return true;
   }
 
-  // True if one of these sums is large enough to hide the sample's rounding.
-  bool write(int sample, int64_t first_tile, int64_t end_tile) const {
+  // Leaves the totals in the first part, in the order of the rows.
+  void add_parts(int sample, int64_t first_tile, int64_t end_tile) const {
     for (int64_t tile = first_tile; tile < end_tile; ++tile) {
       float totals[kTileRows] = {};
       for (int part = 0; part < parts_; ++part) {
@@ -171,22 +183,36 @@ class alignas(64) Team {
         }
       }
     }
-    const int64_t first_row = first_tile * kTileRows;
-    const int64_t rows = std::min(weight_.rows, end_tile * kTileRows) - first_row;
-    float* totals = sums(sample, 0, first_tile);
+  }
+
+  // Computes again, without tables, the rows whose scale would make the rounding show beside the
+  // sample's largest output. False if they are too many.
+  bool refine(int sample) const {
+    float* totals = sums(sample, 0, 0);
+    const float* scales = scales_;
     double variance = 0;
     for (int part = 0; part < parts_; ++part) variance += variances_[part * kRoundSamples + sample];
-    const float enough = 4 * std::sqrt(variance) / (kMostError * slack(weight_.dtype));
-    const bool precise =
-        std::any_of(totals, totals + rows, [&](float sum) { return std::abs(sum) >= enough; });
-    write_outputs(product_, scales_, bias_, first_sample_ + sample, first_row, rows, totals);
-    return precise;
+    const float largest =
+        largest_size(weight_.rows, [=](int64_t row) { return totals[row] * scales[row]; });
+    const double error = 4 * std::sqrt(variance),
+                 allowed = kMostError * slack(weight_.dtype) * largest;
+    if (error * largest_scale_ <= allowed) return true;
+    const auto shows = [=](float scale) { return error * std::abs(scale) > allowed; };
+    if (std::count_if(scales, scales + weight_.rows, shows) > ceil_div(weight_.rows, 32))
+      return false;
+    for (int64_t row = 0; row < weight_.rows; ++row) {
+      if (shows(scales[row]))
+        totals[row] =
+            source_.template dot<typename Tables::Code>(weight_, row, inputs_ + sample * pitch_);
+    }
+    return true;
   }
 
   const Product& product_;
   const Weight& weight_;
   const typename Tables::Source& source_;
   const float *scales_, *bias_;
+  const float largest_scale_;
   const int64_t tiles_, pitch_;
   int64_t first_sample_, end_sample_;
   int parts_, bands_;  // of the units, and of the tiles

@@ -84,7 +84,7 @@ class PlaneTables {
   PlaneTables(const Source& source) : source_(source) {}
 
   // False if a product is not finite.
-  bool build(const float* input, int units, float coarse_limit) {
+  bool build(const float* input, int first_unit, int units, float coarse_limit) {
     const int fields = units * kUnitFields;
     Floats products[kChunkEntries / kLanes];
     Words sizes{};
@@ -95,16 +95,16 @@ class PlaneTables {
     const float peak = largest_lane(sizes);
     if (!std::isfinite(peak)) return false;
     units_ = units;
-    all_zero_ = !peak;
     fine_ = peak > coarse_limit;
-    fine_ ? round<3>(products, fields, peak) : round<2>(products, fields, peak);
+    float dithers[kChunkUnits * kUnitFields];
+    dither(first_unit * kUnitFields, fields, dithers);
+    fine_ ? round<3>(products, dithers, fields, peak) : round<2>(products, dithers, fields, peak);
+    if (!peak) step_ = 0;
     return true;
   }
 
   // Of the error that rounding adds to a sum.
-  double variance() const {
-    return all_zero_ ? 0 : double{step_} * step_ * units_ * kUnitFields / 12;
-  }
+  double variance() const { return double{step_} * step_ * units_ * kUnitFields / 12; }
 
   // Adds the chunk's part to the sums of `tiles` tiles, whose codes lie `stride` apart.
   void add(const Code* codes, int64_t stride, int64_t tiles, Floats* sums) const {
@@ -120,8 +120,21 @@ class PlaneTables {
 
   static constexpr int zero(int planes) { return planes == 2 ? 1 << 15 : 1 << 22; }
 
+  // Equal inputs would round alike, and their errors add up instead of averaging out. So each field
+  // is shifted by its own fraction of a step, and the sums are shifted back.
+  void dither(uint32_t first_field, int fields, float* dithers) {
+    constexpr uint32_t kGoldenRatio = 0x9e3779b9;
+    int32_t total = 0;
+    for (int field = 0; field < kChunkUnits * kUnitFields; ++field) {
+      const int32_t fraction = int32_t((first_field + field) * kGoldenRatio) >> 16;
+      dithers[field] = fraction * 0x1p-16f;
+      total += field < fields ? fraction : 0;
+    }
+    total_dither_ = total * 0x1p-16f;
+  }
+
   template <int Planes>
-  void round(const Floats* products, int fields, float peak) {
+  void round(const Floats* products, const float* dithers, int fields, float peak) {
     constexpr int kAtOnce = std::max(Method::kChain, kBytes) / kLanes;
     step_ = step_for(peak, zero(Planes) - 2);
     const float inverse = 1 / step_;
@@ -129,8 +142,10 @@ class PlaneTables {
       Words words[kAtOnce];
       // Adding 2^23 rounds, and leaves the integer in the low bits.
 #pragma GCC unroll 32
-      for (int i = 0; i < kAtOnce; ++i)
-        words[i] = Words(products[vector + i] * inverse + (0x1p23f + zero(Planes)));
+      for (int i = 0; i < kAtOnce; ++i) {
+        const float dither = dithers[unsigned(vector + i) * kLanes / kSize];
+        words[i] = Words(products[vector + i] * inverse + dither + (0x1p23f + zero(Planes)));
+      }
 #pragma GCC unroll 32
       for (int i = kAtOnce - 1; i >= 0; --i) {
         if (i * kLanes % Method::kChain >= 16) words[i] ^= words[i - 16 / kLanes];
@@ -195,7 +210,8 @@ class PlaneTables {
             Words(j % 2 ? odd[way][plane] : both[way][plane] - (odd[way][plane] << 8));
         total += (j < 2 ? pairs & 0xffff : pairs >> 16) << 8 * plane;
       }
-      sums[i] += __builtin_convertvector(simd::Ints(total) - offset, Floats) * step_;
+      sums[i] +=
+          (__builtin_convertvector(simd::Ints(total) - offset, Floats) - total_dither_) * step_;
     }
   }
 
@@ -204,9 +220,8 @@ class PlaneTables {
 
   const Source& source_;
   int units_;
-  bool all_zero_;
   bool fine_;  // with three planes
-  float step_;
+  float step_, total_dither_;
   alignas(64) uint8_t planes_[3 * kPitch];
 };
 

@@ -80,6 +80,20 @@ struct Fields {
     }
   }
 
+  // A row's sum without tables.
+  template <class Code>
+  float dot(const Weight& weight, int64_t row, const float* input) const {
+    const Code* codes = static_cast<const Code*>(weight.codes) + weight.offset(row, 0);
+    double sum = 0;
+    for (int field = 0; field < weight.units * kPerUnit; ++field, input += columns) {
+      const int entry =
+          (codes[int64_t{field / kPerUnit} * kTileRows] >> field % kPerUnit * 4) % Size;
+      for (int column = 0; column < columns; ++column)
+        sum += double{input[column]} * values[column * Size + entry];
+    }
+    return sum;
+  }
+
   int columns;
   float* values;  // [column][entry]
 };

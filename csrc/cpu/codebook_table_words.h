@@ -21,7 +21,9 @@ class WordTables {
   // What the tables of one product share.
   struct Source : Fields<Size> {
     Source(Context& context, const Weight& weight)
-        : Fields<Size>(context, weight), peaks(context.scratch<float>(this->columns)) {
+        : Fields<Size>(context, weight),
+          units(weight.units),
+          peaks(context.scratch<float>(this->columns)) {
       for (int column = 0; column < this->columns; ++column) {
         Words sizes{};
         for (int entry = 0; entry < Size; entry += kLanes)
@@ -33,13 +35,14 @@ class WordTables {
     // These tables have one precision, which is fine enough for any product.
     float coarse_limit(const float*) const { return INFINITY; }
 
+    int units;     // of a row
     float* peaks;  // of each column
   };
 
   WordTables(const Source& source) : source_(source) {}
 
   // False if a product is not finite.
-  bool build(const float* input, int units, float /*coarse_limit*/) {
+  bool build(const float* input, int /*first_unit*/, int units, float /*coarse_limit*/) {
     // With 30 bits, a bound on the sums serves as well as the largest of them.
     float peak = 0;
     for (int unit = 0; unit < units; ++unit) {
@@ -50,9 +53,9 @@ class WordTables {
     }
     if (!std::isfinite(peak)) return false;
     units_ = units;
-    all_zero_ = !peak;
     step_ = step_for(peak, 0x1p30f);
     const float inverse = 1 / step_;
+    if (!peak) step_ = 0;
     source_.multiply(input, units, [&](int vector, Floats products) {
       const auto integers = __builtin_convertvector(products * inverse, simd::Ints);
       std::memcpy(entries_ + vector * kLanes, &integers, sizeof(integers));
@@ -60,8 +63,9 @@ class WordTables {
     return true;
   }
 
-  // Of the error that truncating adds to a sum.
-  double variance() const { return all_zero_ ? 0 : double{step_} * step_ * units_ / 3; }
+  // Of the error that truncating adds to a sum. Equal inputs truncate alike, so this is enough for
+  // four deviations to cover every unit of a row losing a whole step.
+  double variance() const { return double{step_} * step_ * units_ * source_.units / 16; }
 
   // Adds the chunk's part to the sums of `tiles` tiles, whose codes lie `stride` apart.
   void add(const Code* codes, int64_t stride, int64_t tiles, Floats* sums) const {
@@ -123,7 +127,6 @@ class WordTables {
 
   const Source& source_;
   int units_;
-  bool all_zero_;
   float step_;
   alignas(64) int32_t entries_[kChunkUnits * Size];
 };

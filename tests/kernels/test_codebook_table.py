@@ -11,8 +11,11 @@ pytestmark = pytest.mark.usefixtures("natively")
 CENTROIDS = [2, 3, 8, 16, 17, 32, 50, 128, 200, 256, 300, 512]
 
 
-def check(layer, input):
-    assert_near(layer(input, "table"), layer.expected(input))
+def check(layer, input, served=False):
+    output = layer(input, "table")
+    assert_near(output, layer.expected(input))
+    # Tables give way silently to the fused path, which rounds differently.
+    assert not (served and torch.equal(output, layer(input, "fused")))
 
 
 @pytest.mark.parametrize("centroids", CENTROIDS)
@@ -22,7 +25,7 @@ def test_every_table(centroids, rows, block, columns, unused):
     layer = make_layer("cpu", rows, columns, block, centroids)
     layer.codebook[-1] *= unused
     layer.codes = pack_codes(layer.indices.clamp_(max=max(1, centroids - 2)), centroids)
-    check(layer, layer.input(2))
+    check(layer, layer.input(2), served=centroids > 3)
 
 
 @pytest.mark.parametrize("centroids", CENTROIDS)
@@ -30,7 +33,7 @@ def test_every_possible_unit(centroids):
     layer = make_layer("cpu", 200, 40, 1, centroids)
     layer.codes.view(torch.uint8).random_(256)
     layer.indices = unpack_codes(layer.codes, centroids, 200, 40)
-    check(layer, layer.input(1))
+    check(layer, layer.input(1), served=True)
 
 
 @pytest.mark.parametrize("centroids", [16, 64, 256, 512])
@@ -60,6 +63,24 @@ def test_sums_that_nearly_cancel(centroids):
     input = layer.input(2)
     input[1] -= input[1].mean()
     check(layer, input)
+
+
+@pytest.mark.parametrize("centroids", [4, 16, 64, 256, 512])
+@pytest.mark.parametrize("factor", [100, -10_000])
+def test_one_row_with_a_far_larger_scale(centroids, factor):
+    layer = make_layer("cpu", 130, 301, 2, centroids)
+    layer.scales[69] *= factor
+    input, row = layer.input(1), layer.dense()[69].float()
+    # That row's own output, which would hide its error, is next to nothing.
+    check(layer, input - row * (input @ row) / (row @ row), served=True)
+
+
+@pytest.mark.parametrize("centroids", [4, 16, 64, 256])
+@pytest.mark.parametrize("share_of_ones", [0.5, 1])
+def test_equal_inputs_do_not_round_alike(centroids, share_of_ones):
+    layer = make_layer("cpu", 64, 16_384, 1, centroids)
+    layer.codebook -= layer.codebook.mean()
+    check(layer, (torch.rand(1, 16_384) < share_of_ones).float(), served=True)
 
 
 @pytest.mark.slow
