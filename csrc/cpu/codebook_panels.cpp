@@ -71,7 +71,9 @@ class Worker {
     const double group = arranging + Kernel::cycles(weight, vectors, round_up(together, 8)) +
                          vectors * (5. * round_up(together, kLanes) + 100);
     const bool staged = kWidth > 1 || !reads_planes(strip.convolution);
-    const double entries = 0.3 * weight.entries() * round_up(weight.unit_columns, kWidth);
+    // Padding the entries to the width takes time, and far more once they outgrow L1.
+    const double floats = weight.entries() * round_up(weight.unit_columns, kWidth);
+    const double entries = 0.6 * floats + 4 * std::max(0., floats - 8192);
     return entries + (staged ? strip.cycles(samples) : 0) + group * ceil_div(rows, group_rows);
   }
 
