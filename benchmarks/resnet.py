@@ -44,9 +44,10 @@ def main() -> None:
     parser.add_argument("validation", type=Path, help="class folders, or a file,label CSV")
     parser.add_argument("--model", default="timm/resnet18.tv_in1k")
     parser.add_argument("--size", default="1.54MiB")
+    parser.add_argument("--output", type=Path, help="keep the compressed model here")
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder:
-        file, start = Path(folder, "model.safetensors"), time.perf_counter()
+        file, start = given.output or Path(folder, "model.safetensors"), time.perf_counter()
         command(
             "compress", given.model, "--data", given.calibration, "--size", given.size, "-o", file
         )

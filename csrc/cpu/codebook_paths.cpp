@@ -8,9 +8,11 @@ namespace {
 
 // Multiply-adds that torch's own kernels do in a cycle, roughly.
 double library_rate(Dtype dtype, bool convolution) {
-#ifdef __AVX2__
+#ifdef __AVX512F__
   if (dtype == Dtype::bfloat16 && __builtin_cpu_supports("amx-bf16")) return 256;
   if (dtype == Dtype::bfloat16 && __builtin_cpu_supports("avx512bf16")) return 56;
+#endif
+#ifdef __AVX2__
   if (dtype != Dtype::float32) return 4;
   // MKL, which has the float32 matrix product, uses AVX-512 on Intel's processors alone.
   return convolution || __builtin_cpu_is("intel") ? 1.8 * kLanes : 14;
