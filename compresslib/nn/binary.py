@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from .. import ops
 from ..ops._binary_reference import bits_shape
 from ..ops._window import make_window
-from .activations import SignInput, Unfusable, centred
+from .activations import SignInput, centred, lacks_negatives, unfusable
 from .clipping import clip_after_steps
 from .latent import PackedProduct, draw_signs, straight_through
 from .layer import Coding, CompressedLayer, Conv2dShell, LinearShell
@@ -51,6 +51,7 @@ class BinaryLayer(CompressedLayer):
             raise ValueError("centre=True is for binary inputs, so it needs activations=True")
         self.activations, self.stochastic = bool(activations), bool(stochastic)
         self.centre = bool(centre)
+        self.expects_signed_input = self.activations and not frozen
         self._allocate(bool(frozen), torch.empty(0, device=device, dtype=dtype))
         if not self._trained.is_meta:
             self.reset_parameters()
@@ -83,12 +84,14 @@ class BinaryLayer(CompressedLayer):
         return self.scales if self.frozen else self.latent
 
     def _take_form(self, frozen: bool) -> None:
-        self._allocate(frozen, self._trained, self._trained.requires_grad)
+        with torch.inference_mode(False):
+            self._allocate(frozen, self._trained, self._trained.requires_grad)
 
     @property
     def settings(self) -> dict[str, Any]:
         names = "activations", "stochastic", "centre", "frozen"
-        return {name: getattr(self, name) for name in names}
+        settings = {name: bool(getattr(self, name)) for name in names}
+        return settings | {"centre": settings["centre"] and settings["activations"]}
 
     @torch.no_grad()
     def reset_parameters(self) -> None:
@@ -106,10 +109,9 @@ class BinaryLayer(CompressedLayer):
         if self.frozen:
             self._set_packed(ops.pack_signs(weight))
             return
-        # Drawn signs follow the latent weights only if those span their range. Otherwise they keep
-        # their size, so that the learning rates of the dense model still suit them.
+        # Latent weights keep their size, so that the rates of the dense model still suit them.
         largest = weight.abs().flatten(1).amax(1)
-        self.gains.copy_(torch.where(largest > (0 if self.stochastic else 1), largest, 1))
+        self.gains.copy_(torch.where(largest > 1, largest, 1))
         self.latent.copy_((weight.flatten(1) / self.gains[:, None]).view(self.weight_shape))
 
     def _set_packed(self, weight: ops.BinaryWeight) -> None:
@@ -117,12 +119,12 @@ class BinaryLayer(CompressedLayer):
         self.scales.copy_(weight.scale)
 
     def packed(self, drawn: bool = False) -> ops.BinaryWeight:
-        """The weight as the ops take it. `drawn` signs are +1 with chance (latent + 1) / 2."""
+        """The weight as the ops take it. `drawn` signs are those of `draw_signs`."""
         if self.frozen:
             return ops.BinaryWeight(self.bits, self.scales, self.weight_shape)
         bits, magnitudes, shape = ops.pack_signs(self.latent)
         if drawn:
-            bits = draw_signs(self.latent)
+            bits = draw_signs(self.latent, magnitudes)
         return ops.BinaryWeight(bits, magnitudes * self.gains, shape)
 
     @property
@@ -131,8 +133,8 @@ class BinaryLayer(CompressedLayer):
         learns = not self.frozen and self._begin_use()
         weight = ops.unpack_signs(self.packed(self.stochastic and self.training))
         if learns:
-            weight = straight_through(weight, self._learner())
-        return weight.as_subclass(Unfusable) if self.activations else weight
+            weight = straight_through(weight, self.latent)
+        return unfusable(weight) if self.activations else weight
 
     def _begin_use(self) -> bool:
         """Whether the latent weights will get a gradient. If so, they are clipped by now."""
@@ -143,12 +145,6 @@ class BinaryLayer(CompressedLayer):
             self._may_need_clipping = True
         return learns
 
-    def _learner(self) -> Tensor:
-        """What takes the weight's gradient. SGD moves stretched weights as it would dense ones."""
-        if not self.stochastic:
-            return self.latent
-        return self.latent / self.gains.view(-1, *[1] * (self.latent.dim() - 1))
-
     def clip(self) -> None:
         # Through `data`, since a graph that has saved the latent weights may still be waiting.
         self.latent.data.clamp_(-1, 1)
@@ -157,6 +153,7 @@ class BinaryLayer(CompressedLayer):
     @torch.no_grad()
     def end_training(self) -> None:
         if not self.frozen:
+            self.clip()
             weight = self.packed()
             self._take_form(frozen=True)
             self._set_packed(weight)
@@ -167,8 +164,21 @@ class BinaryLayer(CompressedLayer):
             self._take_form(frozen=False)
             self.set_weight(weight)
 
-    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+    def _save_to_state_dict(self, state: Any, prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(state, prefix, keep_vars)
+        # Outputs depend on these too, and packed bits do not show their weight's shape.
+        facts = {"shape": self.weight_shape, "inputs": (self.activations, self.centre)}
+        getattr(state, "_metadata", {}).get(prefix[:-1], {}).update(facts)
+
+    def _load_from_state_dict(
+        self, state: dict[str, Any], prefix: str, facts: Any, *args: Any
+    ) -> None:
         """The layer takes the form of the one that the state came from."""
+        if prefix + "bits" in state or prefix + "latent" in state:
+            if (theirs := tuple(facts.get("shape", self.weight_shape))) != self.weight_shape:
+                args[-1].append(f"size mismatch for {prefix}weight: {theirs}")
+                return
+            self.activations, self.centre = facts.get("inputs", (self.activations, self.centre))
         names = ("latent", "gains") if self.frozen else ("bits", "scales")
         shape = self.weight_shape if self.frozen else bits_shape(self.rows, self.columns)
         if all(prefix + name in state for name in names):
@@ -177,7 +187,7 @@ class BinaryLayer(CompressedLayer):
                 args[-1].append(f"size mismatch for {prefix}{names[0]}: {tuple(found[0])}")
                 return
             self._take_form(not self.frozen)
-        super()._load_from_state_dict(state, prefix, *args)
+        super()._load_from_state_dict(state, prefix, facts, *args)
 
     @property
     def coding(self) -> Coding | None:
@@ -209,8 +219,10 @@ class BinaryLayer(CompressedLayer):
             dense.register_forward_pre_hook(hook, with_kwargs=True)
 
     def forward(self, input: Tensor) -> Tensor:
-        if self.centre:
+        if self.centre and self.activations:
             input = centred(input, self.sample_dims)
+        elif self.activations and self.expects_signed_input:
+            self._check_signs(input)
         input = self._prepared(input)
         if self.frozen:
             weight = ops.BinaryWeight(self.bits, self.scales, self.weight_shape)
@@ -219,7 +231,18 @@ class BinaryLayer(CompressedLayer):
         weight = self.packed(self.stochastic and self.training)
         if not learns:
             return self.multiply(input, weight, self.bias)
-        return PackedProduct.apply(input, self._learner(), self.bias, *weight[:2], self)
+        return PackedProduct.apply(input, self.latent, self.bias, *weight[:2], self)
+
+    def _check_signs(self, input: Tensor) -> None:
+        """Looks at the first input that can tell, and at no other."""
+        lacking = lacks_negatives(input)
+        if lacking:
+            raise ValueError(
+                f"the input of {self} has no negative values, so all of its signs would be +1; "
+                "set the layer's `centre` to True, or put a normalisation before it"
+            )
+        if lacking is not None:
+            self.expects_signed_input = False
 
     def _prepared(self, input: Tensor) -> Tensor:
         return input

@@ -6,14 +6,19 @@ import torch
 from torch import Tensor
 
 from .. import ops
-from ..ops.binary import _pass_through
+from ..ops.binary import pass_through
 
 _LEVELS = 1 << 16
 
 
-def draw_signs(latent: Tensor) -> Tensor:
-    """Packed signs that are +1 with the chance (latent + 1) / 2."""
+def draw_signs(latent: Tensor, magnitudes: Tensor) -> Tensor:
+    """Packed signs that are +1 with the chance (1 + latent / its row's magnitude) / 2.
+
+    Scaled by that magnitude, a sign has its latent weight as its mean, as far as it can reach it.
+    """
     latent = latent.detach()
+    # A row of zeros has no magnitude, and its draws are coin tosses.
+    reach = (_LEVELS // 2) / magnitudes.float().clamp_min(1e-30)
     if latent.is_cpu and not torch.compiler.is_compiling():
         # The CPU's generator is serial, and would be most of a step: each draw serves four weights.
         words = latent.new_empty(-(-latent.numel() // 4), dtype=torch.int64)
@@ -21,7 +26,7 @@ def draw_signs(latent: Tensor) -> Tensor:
         noise = words.view(torch.int16)[: latent.numel()].view(latent.shape).float()
     else:
         noise = (torch.rand_like(latent, dtype=torch.float32) - 0.5) * _LEVELS
-    return ops.pack_signs(noise.add_(latent, alpha=_LEVELS // 2)).bits
+    return ops.pack_signs(noise.addcmul_(latent, reach.view(-1, *[1] * (latent.dim() - 1)))).bits
 
 
 def straight_through(weight: Tensor, latent: Tensor) -> Tensor:
@@ -61,5 +66,5 @@ class PackedProduct(torch.autograd.Function):
             gradient, values, weight, list(ctx.needs_input_grad[:3])
         )
         if to_input is not None and layer.activations:
-            to_input = _pass_through(to_input, input)
+            to_input = pass_through(to_input, input)
         return to_input, to_latent, to_bias, None, None, None

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from ..ops._window import is_channels_last
+from .activations import takes_signs
 from .binary import BinaryConv2d, BinaryLayer, BinaryLinear
 from .codebook import CodebookConv2d, CodebookLinear
 from .layer import CompressedLayer
@@ -113,4 +114,6 @@ def decompress(model: nn.Module) -> nn.Module:
     plain_model = copy_with(model, replacements)
     for module in plain_model.modules():
         set_note(module, None)
+        if isinstance(module, nn.TransformerEncoder) and any(map(takes_signs, module.modules())):
+            module.use_nested_tensor = False  # whose signs cannot be taken
     return plain_model

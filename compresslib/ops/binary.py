@@ -66,7 +66,7 @@ def _product(
     return op(pixels, bits, scale, bias, *window, True, dtype).permute(0, 3, 1, 2)
 
 
-def _pass_through(gradient: Tensor, values: Tensor) -> Tensor:
+def pass_through(gradient: Tensor, values: Tensor) -> Tensor:
     # Zero from the first value beyond 1 on, in a single pass.
     beyond = 1 + torch.finfo(values.dtype).eps
     return torch.ops.aten.hardtanh_backward.default(gradient, values, -beyond, beyond)
@@ -80,7 +80,7 @@ class _Sign(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> Tensor:
-        return _pass_through(gradient, *ctx.saved_tensors)
+        return pass_through(gradient, *ctx.saved_tensors)
 
 
 class _Product(torch.autograd.Function):
@@ -118,7 +118,7 @@ class _Product(torch.autograd.Function):
                 to_input = window.gradients(
                     gradient, input.to(gradient.dtype), dense, (True, False, False)
                 )[0]
-            to_input = _pass_through(to_input, input) if binary_input else to_input
+            to_input = pass_through(to_input, input) if binary_input else to_input
         if wants_scale:
             # Computed again, since a scale of zero leaves no trace of the sums in the output.
             signs = BinaryWeight(bits, torch.ones_like(scale), shape)

@@ -6,7 +6,7 @@ from dataclasses import asdict, replace
 import torch
 from torch import Tensor, nn
 
-from ..nn.activations import centred
+from ..nn.activations import centred, lacks_negatives
 from ..nn.binary import BinaryLayer
 from ..nn.swap import twin_of
 from ..quantize.allocation import Option
@@ -42,9 +42,11 @@ def binary_twins(
     for layer, method in methods.items():
         dense, weight = layer.module, layer.module.weight
         method = replace(method, activations=False) if dense in uncalled else method
-        centre = method.activations and layer.name not in signed
+        lone_input = isinstance(dense, nn.Linear) and dense.in_features == 1  # is its own mean
+        centre = method.activations and layer.name not in signed and not lone_input
         settings = asdict(method) | {"centre": centre, "frozen": frozen}
         twin = twins[dense] = twin_of(dense, "binary", settings, weight.device, weight.dtype)
+        twin.expects_signed_input = method.activations
         twin.requires_grad_(weight.requires_grad).set_weight(weight)
         if dense.bias is not None:
             twin.bias.requires_grad_(dense.bias.requires_grad).copy_(dense.bias)
@@ -67,6 +69,7 @@ def sign_student_inputs(
 
     def measure(dense: nn.Module, input: Tensor) -> None:
         name, layer = layers[dense]
+        layer.centre |= bool(lacks_negatives(input))
         input = centred(input, layer.sample_dims) if layer.centre else input
         magnitudes[name] = float(input.abs().mean().nan_to_num(0)) or 1.0
 
@@ -92,8 +95,7 @@ def binarize(
     Args:
         activations: Layers take the signs of their inputs too. One whose input may have no
             negative values, as after a ReLU, first subtracts each sample's mean.
-        stochastic: In train mode, the weights' signs are drawn at random. Train with `fit`, or
-            see docs/binary-networks.md for the rates and statistics that this needs.
+        stochastic: In train mode, the weights' signs are drawn at random.
         rules: `Binary(...)` or `Dense()` by whole name, glob or layer type. They win over the two
             above.
     """

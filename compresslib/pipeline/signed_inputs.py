@@ -2,7 +2,9 @@
 
 import operator
 import warnings
+from collections.abc import Sequence
 from functools import cache
+from typing import Any
 
 import torch
 from torch import fx, nn
@@ -71,7 +73,9 @@ def signed_inputs(model: nn.Module, alone: bool) -> set[str]:
         if isinstance(modules.get(node), _SOURCES) or node.target in _SOURCE_CALLS:
             return True
         if node.target in _JOINS:
-            return all(map(signed, node.all_input_nodes))
+            terms: Any = node.args[0] if node.target is torch.cat and node.args else node.args
+            # A constant is no node, and may well lift every value above zero.
+            return isinstance(terms, Sequence) and bool(terms) and all(map(signed, terms))
         return _is_neutral(node, modules.get(node)) and first_is_signed(node)
 
     def first_is_signed(node: fx.Node) -> bool:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from .objective import Objective
-from .pq import Quantized, _Segment, _sweep
+from .pq import Quantized, Segment, sweep_blocks
 from .products import times
 
 _ROUNDS = 2
@@ -18,7 +18,7 @@ def quantize_signs(objective: Objective) -> Quantized:
     if not objective.hessians:
         return Quantized(indices, codebook, scales)
 
-    segments = [_Segment(hessian, objective.damping, 1) for hessian in objective.hessians]
+    segments = [Segment(hessian, objective.damping, 1) for hessian in objective.hessians]
     hessians, stride = [segment.hessian for segment in segments], len(segments[0].order)
     order = torch.cat([segment.order + i * stride for i, segment in enumerate(segments)])
     target, indices = target[:, order] / scales.clamp_min(1e-30)[:, None], indices[:, order]
@@ -33,7 +33,7 @@ def quantize_signs(objective: Objective) -> Quantized:
 
     gains, merits = fitted(indices)
     for _ in range(_ROUNDS):
-        tried = _sweep(target / gains.clamp_min(0.1)[:, None], codebook, segments)
+        tried = sweep_blocks(target / gains.clamp_min(0.1)[:, None], codebook, segments)
         tried_gains, tried_merits = fitted(tried)
         # Two levels cannot always absorb the errors that are fed forward.
         better = tried_merits > merits

@@ -57,7 +57,7 @@ def quantize_exactly(weight: Tensor, method: PQ) -> Quantized | None:
     return Quantized(indices.view(blocks.shape[:2]), codebook, weight.new_ones(len(weight)))
 
 
-class _Segment:
+class Segment:
     """A damped hessian, with its blocks in the order of the sweep and factored for it."""
 
     def __init__(self, hessian: Tensor, damping: float, block: int) -> None:
@@ -80,7 +80,7 @@ class _Segment:
         self.feedback = feedback.flatten(1).contiguous()
 
 
-def _sweep(target: Tensor, codebook: Tensor, segments: list[_Segment]) -> Tensor:
+def sweep_blocks(target: Tensor, codebook: Tensor, segments: list[Segment]) -> Tensor:
     parts = target.split([len(segment.hessian) for segment in segments], 1)
     indices = [
         ops.assign_with_feedback(part, codebook, segment.feedback, segment.block_metrics)
@@ -141,7 +141,7 @@ def quantize(
         row_weights = row_weights * (importance / importance.max().clamp_min(1e-30))
     row_weights = (row_weights / row_weights.mean().clamp_min(1e-30)).clamp_min(1e-4)
 
-    segments = [_Segment(hessian, objective.damping, block) for hessian in objective.hessians]
+    segments = [Segment(hessian, objective.damping, block) for hessian in objective.hessians]
     hessians = [segment.hessian for segment in segments]
     order = torch.arange(blocks.shape[1], device=blocks.device)
     block_metrics = torch.eye(block, device=blocks.device).expand(len(order), -1, -1)
@@ -156,10 +156,10 @@ def quantize(
         blocks.flatten(0, 1), weights, block_metrics.mean(0), method.centroids, generator
     )
 
-    indices = _sweep(target, codebook, segments) if segments else ops.assign(blocks, codebook)
+    indices = sweep_blocks(target, codebook, segments) if segments else ops.assign(blocks, codebook)
     for refits in range(rounds if segments else 0):
         if refits:
-            indices = _sweep(target, codebook, segments)
+            indices = sweep_blocks(target, codebook, segments)
         codebook = _refit(codebook, indices, target, hessians, row_weights)
 
     codebook = codebook.to(CODEBOOK_DTYPE).float()

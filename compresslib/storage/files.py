@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..nn.activations import takes_signs
 from ..nn.layer import CompressedLayer, Conv2dShell
 from ..nn.notes import set_note
 from ..nn.swap import adds_behaviour, compressed_type, replace, twin_of
@@ -44,6 +45,12 @@ def _decode(entry: Entry, data: Tensor) -> Tensor:
 
 def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     """Write `model` losslessly. If that fails, a file that was already at `path` is left whole."""
+    for name, module in model.named_modules():
+        if takes_signs(module):
+            raise ValueError(
+                f"{name!r} takes the signs of its input by a hook, which a file cannot hold; "
+                "save the binary model that it was decompressed from"
+            )
     manifest, sources = describe(model)
     parts = [
         _encode(entry, source) for entry, source in zip(manifest.tensors, sources, strict=True)

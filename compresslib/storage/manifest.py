@@ -16,8 +16,8 @@ from .bits import packed_bytes
 
 _MOST_BYTES = 64 << 20  # of JSON
 _SETTINGS = {
-    "codebook": {"block", "centroids"},
-    "binary": {"activations", "stochastic", "centre", "frozen"},
+    "codebook": dict.fromkeys(("block", "centroids"), int),
+    "binary": dict.fromkeys(("activations", "stochastic", "centre", "frozen"), bool),
 }
 
 
@@ -90,7 +90,7 @@ class LayerSpec:
         representation: str = "codebook",
         **settings: Any,
     ) -> "LayerSpec":
-        if settings.keys() != _SETTINGS.get(representation):
+        if {name: type(value) for name, value in settings.items()} != _SETTINGS.get(representation):
             raise ValueError(f"no {representation!r} layer has the settings {settings}")
         return cls(kind, options, representation, settings, weights)
 

@@ -28,11 +28,11 @@ def _takes_labels(model: nn.Module) -> bool:
 def _labels_of(batch: Any) -> Any:
     if isinstance(batch, Mapping) and "labels" in batch:
         return batch["labels"]
-    if isinstance(batch, tuple | list) and len(batch) > 1:
+    if isinstance(batch, tuple | list) and len(batch) == 2:
         return batch[1]
     raise ValueError(
-        "fit needs labels: (input, label) pairs, dicts with 'labels', or a forward that returns "
-        "the loss"
+        "fit needs labels, and must know which they are: give (input, label) pairs, dicts with "
+        "'labels', or a forward that returns the loss"
     )
 
 

@@ -13,7 +13,7 @@ from torch.optim import Optimizer
 
 from ..nn.binary import BinaryLayer
 from .batches import device_of, each_batch, map_tensors, modes_kept
-from .statistics import settle_norms
+from .statistics import SavedStatistics, settle_norms
 
 Callback = Callable[[str, float], None]
 Loss = Callable[[Any], Tensor]  # of a batch
@@ -64,19 +64,13 @@ class Settings:
 
 
 def _adam(model: nn.Module, lr: float, weight_decay: float) -> Optimizer:
-    # Latent weights that were stretched to fill [-1, 1] need steps that are stretched alike.
-    stretches = {
-        layer.latent: 1 / float(layer.gains.mean())
-        for layer in model.modules()
-        if isinstance(layer, BinaryLayer) and not layer.frozen
-    }
-    alike: dict[tuple[float, float], list[Tensor]] = {}
-    for parameter in (p for p in model.parameters() if p.requires_grad):
-        stretch, decay = stretches.get(parameter, 1), weight_decay * (parameter.dim() > 1)
-        alike.setdefault((lr * stretch, decay / stretch), []).append(parameter)
-    groups = [{"params": p, "lr": rate, "weight_decay": wd} for (rate, wd), p in alike.items()]
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+    groups: Any = [
+        {"params": [p for p in trained if p.dim() > 1], "weight_decay": weight_decay},
+        {"params": [p for p in trained if p.dim() <= 1], "weight_decay": 0},
+    ]
     fused = all((p.is_cpu or p.is_cuda) and p.is_floating_point() for p in model.parameters())
-    return torch.optim.AdamW(groups, fused=fused)
+    return torch.optim.AdamW(groups, lr, fused=fused)
 
 
 def _draws_signs(model: nn.Module) -> bool:
@@ -110,6 +104,9 @@ class Loop:
             raise ValueError("the optimizer holds none of this model's trainable parameters")
         self._parameters = trained.union(*(group["params"] for group in groups))
         self._rates = [float(group["lr"]) for group in groups]
+        # A torch scheduler leaves this key, and the default must not override that scheduler.
+        scheduled = settings.schedule is cosine and "initial_lr" in groups[0]
+        self._schedule = None if scheduled else settings.schedule
         device = device_of(model).type
         self._precision: Any = nullcontext()
         if settings.autocast:
@@ -117,7 +114,7 @@ class Loop:
         self._scaler = torch.amp.GradScaler(device) if settings.autocast == torch.float16 else None
         self._most_unread = 1 if device == "cpu" else _UNREAD_LOSSES
         self._unread: list[Tensor] = []
-        self._history = History()
+        self._history, self._statistics = History(), SavedStatistics(model)
 
     def run(self, batches: Iterable[Any]) -> History:
         settings, history, batches = self._settings, self._history, each_batch(batches)
@@ -136,7 +133,8 @@ class Loop:
                     if settings.after_epoch:
                         settings.after_epoch(history)
         finally:
-            self._set_rates(1)
+            if self._schedule:
+                self._set_rates(1)
             self._drop_gradients()
         if settings.progress:
             settings.progress("Done", 1.0)
@@ -145,6 +143,7 @@ class Loop:
     def _epoch(self, epoch: int, batches: Iterable[Any], length: int | None) -> int:
         """Returns how many batches there were."""
         settings, history, seen = self._settings, self._history, 0
+        self._check_binary_layers()
         self._model.train()
         for batch in batches:
             if seen % settings.accumulate == 0:
@@ -167,6 +166,20 @@ class Loop:
         history.epoch_losses.append(fmean(history.losses[-seen:]))
         return seen
 
+    def _check_binary_layers(self) -> None:
+        """They replace their parameters when they change form, and the optimizer keeps the old."""
+        held = {p for group in self._optimizer.param_groups for p in group["params"]}
+        if held <= set(self._model.parameters()):
+            return
+        for name, layer in self._model.named_modules():
+            if isinstance(layer, BinaryLayer) and any(
+                p.requires_grad and p not in held for p in layer.parameters()
+            ):
+                raise ValueError(
+                    f"the optimizer lacks the weights of {name!r}; make it after `freeze`, "
+                    "`unfreeze` or loading, and for a checkpoint freeze a copy"
+                )
+
     def _loss_of(self, batch: Any) -> Tensor:
         with self._precision:
             return self._loss(batch)
@@ -174,8 +187,8 @@ class Loop:
     def _announce(self, epoch: int, part: float) -> None:
         settings = self._settings
         done = (epoch + part) / settings.epochs
-        if settings.schedule:
-            self._set_rates(settings.schedule(done))
+        if self._schedule:
+            self._set_rates(self._schedule(done))
         if settings.progress:
             settings.progress(f"Epoch {epoch + 1} of {settings.epochs}", done)
 
@@ -197,12 +210,14 @@ class Loop:
     def _read_losses(self) -> None:
         for loss in map(float, self._unread):
             if not math.isfinite(loss):
+                self._statistics.restore()
                 raise FloatingPointError(
                     f"the loss is {loss} at batch {len(self._history.losses)} of the run; "
                     "check that batch, or lower the learning rate"
                 )
             self._history.losses.append(loss)
         self._unread.clear()
+        self._statistics.save()
 
     def _set_rates(self, factor: float) -> None:
         for group, rate in zip(self._optimizer.param_groups, self._rates, strict=True):

@@ -1,4 +1,4 @@
-"""Brings BatchNorm's running statistics in line with the network that eval mode runs."""
+"""Looks after BatchNorm's running statistics."""
 
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
@@ -8,20 +8,46 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.modules.batchnorm import _BatchNorm
+from torch.nn.parameter import is_lazy
 
-from .batches import evaluating
+from .batches import evaluating, samples_in
 
 _MOST_BATCHES = 100
 
 
+def _tracking(model: nn.Module) -> list[_BatchNorm]:
+    return [m for m in model.modules() if isinstance(m, _BatchNorm) and m.track_running_stats]
+
+
+class SavedStatistics:
+    """A copy to go back to. A NaN spoils them in the forward pass, before any loss shows it."""
+
+    def __init__(self, model: nn.Module) -> None:
+        buffers = (buffer for norm in _tracking(model) for buffer in norm.buffers())
+        self._live = [b for b in buffers if b.is_floating_point() and not is_lazy(b)]
+        self._saved = [buffer.clone() for buffer in self._live]
+
+    def save(self) -> None:
+        if self._live:
+            torch._foreach_copy_(self._saved, self._live)
+
+    def restore(self) -> None:
+        if self._live:
+            torch._foreach_copy_(self._live, self._saved)
+
+
 @torch.no_grad()
 def settle_norms(model: nn.Module, batches: Iterable[Any], run: Callable[[Any], Any]) -> None:
-    """Measure them again with all else in eval mode. Dropout and drawn signs distort them."""
-    norms = [m for m in model.modules() if isinstance(m, _BatchNorm) and m.track_running_stats]
+    """Measure them again with all else in eval mode. Dropout and drawn signs distort them.
+
+    The model must be in train mode, which shows the norms that it keeps fixed.
+    """
+    norms, seen = [norm for norm in _tracking(model) if norm.training], 0
     with evaluating(model), ExitStack() as restore:
         for norm in norms:
             restore.callback(setattr, norm, "momentum", norm.momentum)
-        for count, batch in enumerate(islice(batches, _MOST_BATCHES if norms else 0), 1):
+        for batch in islice(batches, _MOST_BATCHES if norms else 0):
+            seen += (samples := samples_in(batch))
             for norm in norms:
-                norm.training, norm.momentum = True, 1 / count
+                norm.training, norm.momentum = True, samples / max(seen, 1)
             run(batch)

@@ -114,13 +114,13 @@ def test_weights_beyond_one_keep_their_scale():
 
 
 def test_signs_are_drawn_with_the_hard_sigmoid_in_train_mode_alone(device):
-    layer = BinaryLinear(20_001, 5, bias=False, stochastic=True, device=device)
-    values = torch.tensor([-1, -0.5, 1e-3, 0.8, 1], device=device)
-    layer.latent.data.copy_(values[:, None])
-    ones = torch.ones(20_001, device=device)
-    means = layer(ones) / 20_001 / layer.packed().scale
-    torch.testing.assert_close(means, values, rtol=0, atol=0.025)
-    torch.testing.assert_close(means[[0, -1]], values[[0, -1]])
+    layer = BinaryLinear(5, 20_001, bias=False, stochastic=True, device=device)
+    values = torch.tensor([-1.2, -0.5, 1e-3, 0.8, 2.499], device=device)  # of mean magnitude 1
+    layer.set_weight(torch.logspace(-4, 1, 20_001, device=device)[:, None] * values)
+    ones = torch.eye(5, device=device)
+    means = (layer(ones) / layer.packed().scale).mean(1)
+    torch.testing.assert_close(means, values.clamp(-1, 1), rtol=0, atol=0.025)
+    torch.testing.assert_close(means[[0, -1]], values[[0, -1]].sign())
     assert not torch.equal(layer(ones), layer(ones))
     assert torch.equal(signs(cl.decompress(layer).weight), signs(layer.latent))
     assert torch.equal(layer.eval()(ones), cl.freeze(copy.deepcopy(layer)).train()(ones))
@@ -241,3 +241,25 @@ def test_misuse_is_named():
     assert not layer.frozen
     with pytest.raises(ValueError, match="needs activations"):
         BinaryLinear(22, 9, centre=True)
+
+
+def test_a_state_dict_carries_how_inputs_are_taken_and_the_shape():
+    layer, inputs = BinaryLinear(120, 10, activations=True, centre=True), torch.rand(4, 120)
+    file = io.BytesIO()
+    torch.save(cl.freeze(nn.Sequential(layer)).state_dict(), file)
+    file.seek(0)
+    state, other = torch.load(file, weights_only=True), nn.Sequential(BinaryLinear(120, 10))
+    other.load_state_dict(state)
+    assert torch.equal(other(inputs), layer(inputs))
+    with pytest.raises(RuntimeError, match=r"size mismatch for 0.weight: \(10, 120\)"):
+        nn.Sequential(BinaryLinear(100, 10, frozen=True)).load_state_dict(state)
+
+
+def test_freezing_clips_and_works_in_inference_mode():
+    layer = BinaryLinear(8, 3)
+    layer.latent.data.fill_(20)
+    with torch.inference_mode():
+        cl.freeze(layer)
+    assert layer.scales.tolist() == [1, 1, 1]
+    layer(torch.randn(2, 8)).sum().backward()
+    assert layer.scales.grad.any()

@@ -103,6 +103,7 @@ def overwriting(x):
         torch.sigmoid,
         lambda x: F.hardtanh(x, 0, 1),
         lambda x: F.relu(x).flatten(1) + 1,
+        lambda x: x.tanh() + 1,
         overwriting,
         lambda x: x.relu() if x.sum() < 1e9 else x,
     ],
@@ -121,6 +122,50 @@ def test_inputs_that_have_both_signs_are_left_alone():
         assert centring(cl.binarize(Functional(between), activations=True)) == {"a"}
     for alone in nn.Linear(4, 4), nn.Sequential(nn.Conv2d(1, 1, 3), nn.Flatten()):
         assert not centring(cl.binarize(alone, activations=True))
+
+
+def test_a_lone_layer_refuses_input_without_negative_values():
+    layer, pixels = cl.binarize(nn.Linear(64, 4), activations=True), torch.rand(8, 64)
+    for model in layer, cl.freeze(copy.deepcopy(layer)):
+        with pytest.raises(ValueError, match=r"BinaryLinear.*no negative values.*centre"):
+            model(pixels)
+    layer.centre = True
+    assert layer(pixels).std(0).all()
+
+
+@needs_greenlet
+def test_calibration_finds_input_without_negative_values():
+    pixels = torch.rand(256, 64)
+    small = cl.compress(nn.Linear(64, 4), pixels, method=cl.Binary(activations=True))
+    assert small.centre
+    assert small(pixels).std(0).all()
+
+
+def test_a_single_input_is_not_centred():
+    assert not centring(cl.binarize(mlp(1, 8, 1), activations=True)) & {"0"}
+
+
+@pytest.mark.slow
+def test_a_transformer_exports_and_decompresses_with_padding(tmp_path):
+    block = nn.TransformerEncoderLayer(16, 2, 32, dropout=0, batch_first=True)
+    binary = cl.freeze(cl.binarize(nn.TransformerEncoder(block, 1), activations=True)).eval()
+    inputs, padding = torch.randn(3, 5, 16), torch.arange(5).expand(3, 5) > 2
+    with torch.no_grad():
+        exported = torch.export.export(binary, (inputs,)).module()
+        torch.testing.assert_close(exported(inputs), binary(inputs), rtol=1e-4, atol=1e-4)
+        plain = cl.decompress(binary)
+        outputs = (model(inputs, src_key_padding_mask=padding) for model in (plain, binary))
+        torch.testing.assert_close(*outputs, rtol=1e-4, atol=1e-4)
+    with pytest.raises(ValueError, match="linear1' takes the signs"):
+        cl.save(plain, tmp_path / "file")
+
+
+def test_a_stochastic_scale_outgrows_its_start():
+    layer, inputs = nn.Linear(16, 1, bias=False), torch.randn(256, 16)
+    nn.init.normal_(layer.weight, std=1e-3)
+    binary, target = cl.binarize(layer, stochastic=True), inputs.sum(1, keepdim=True) / 2
+    cl.fit(binary, [(inputs, target)], epochs=200, lr=0.02, loss=F.mse_loss)
+    assert cl.freeze(binary).scales.item() == pytest.approx(0.5, abs=0.1)
 
 
 @pytest.mark.parametrize("activations", [False, True])
@@ -146,18 +191,18 @@ def test_decompress_gives_torch_layers_with_the_same_outputs(activations):
 
 
 @pytest.mark.parametrize("stochastic", [False, True])
-@pytest.mark.parametrize(("optimizer", "lr"), [(torch.optim.SGD, 0.1), (torch.optim.Adam, 0.01)])
+@pytest.mark.parametrize(("optimizer", "lr"), [(torch.optim.SGD, 0.1), (torch.optim.Adam, 0.001)])
 def test_trains_in_a_plain_loop_at_the_rates_of_a_dense_model(optimizer, lr, stochastic):
     inputs = torch.randn(256, 32)
     labels = (inputs @ torch.randn(32, 4)).argmax(1)
     model = cl.binarize(mlp(32, 128, 4), stochastic=stochastic)
     optimizer = optimizer(model.parameters(), lr)
-    for _ in range(150):
+    for _ in range(300):
         optimizer.zero_grad()
         F.cross_entropy(model(inputs), labels).backward()
         optimizer.step()
     accuracy = (cl.freeze(model)(inputs).argmax(1) == labels).float().mean()
-    assert accuracy > (0.7 if stochastic else 0.85)
+    assert accuracy > 0.85
 
 
 def test_compress_without_data_is_binarize_and_freeze():

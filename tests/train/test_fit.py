@@ -137,11 +137,40 @@ def test_norms_describe_the_network_that_is_shipped(stochastic):
 
 
 def test_a_nan_stops_training_before_it_reaches_the_weights():
-    model, batches = mlp(8, 3), labelled()
+    model, batches = nn.Sequential(nn.Linear(8, 3), nn.BatchNorm1d(3)), labelled()
     batches[2][0][0, 0] = math.nan
     with pytest.raises(FloatingPointError, match="nan at batch 2"):
         cl.fit(model, batches)
-    assert model[0].weight.isfinite().all()
+    assert all(tensor.isfinite().all() for tensor in model.state_dict().values())
+    assert model[1].running_mean.any()
+
+
+def test_settling_weighs_batches_by_size_and_leaves_fixed_norms():
+    class Fixed(nn.BatchNorm1d):
+        def train(self, mode=True):
+            return super().train(False)
+
+    model, inputs = nn.Sequential(nn.BatchNorm1d(3), Fixed(3)), torch.randn(130, 3)
+    cl.fit(model, [(x, torch.zeros(len(x)).long()) for x in inputs.split(128)], settle_norms=True)
+    torch.testing.assert_close(model[0].running_mean, inputs.mean(0))
+    assert not model[1].running_mean.any()
+
+
+def test_an_optimizer_from_before_a_change_of_form_is_refused():
+    model = cl.freeze(cl.binarize(mlp(8, 3)))
+    optimizer = torch.optim.Adam(model.parameters())
+    with pytest.raises(ValueError, match="lacks the weights of '0'"):
+        cl.fit(cl.unfreeze(model), labelled(), optimizer=optimizer)
+    with pytest.raises(ValueError, match="freeze a copy"):
+        cl.fit(model, labelled(), epochs=2, after_epoch=lambda history: cl.freeze(model))
+
+
+def test_a_scheduler_of_the_users_replaces_the_default():
+    model = mlp(8, 3)
+    optimizer = torch.optim.SGD(model.parameters(), 0.4)
+    halving = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+    cl.fit(model, labelled(), epochs=2, optimizer=optimizer, after_epoch=lambda _: halving.step())
+    assert optimizer.param_groups[0]["lr"] == 0.1
 
 
 @pytest.mark.parametrize(
@@ -149,6 +178,7 @@ def test_a_nan_stops_training_before_it_reaches_the_weights():
     [
         ([], {}, "no batches"),
         ([torch.ones(4, 8)], {}, "needs labels"),
+        ([(torch.ones(4, 8), *torch.ones(2, 4).long())], {}, "which they are"),
         ([(torch.ones(4, 8), torch.ones(4, 3))], {}, "neither classes nor probabilities"),
         ([(torch.ones(4, 8), torch.ones(5).long())], {}, r"shape \(5,\)"),
         (labelled(), {"epochs": 0}, "epochs must be"),
