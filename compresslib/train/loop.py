@@ -20,6 +20,8 @@ Loss = Callable[[Any], Tensor]  # of a batch
 
 # Reading a loss makes the host wait for an accelerator, so it reads this many at a time.
 _UNREAD_LOSSES = 50
+# Copying BatchNorm's statistics after every batch would show in a small model's step.
+_SAVING_INTERVAL = 20
 
 
 @dataclass
@@ -64,11 +66,11 @@ class Settings:
 
 
 def _adam(model: nn.Module, lr: float, weight_decay: float) -> Optimizer:
-    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    groups: Any = [
-        {"params": [p for p in trained if p.dim() > 1], "weight_decay": weight_decay},
-        {"params": [p for p in trained if p.dim() <= 1], "weight_decay": 0},
-    ]
+    # As few groups as there are decays, since each takes a call of its own.
+    alike: dict[float, list[Tensor]] = {}
+    for parameter in (p for p in model.parameters() if p.requires_grad):
+        alike.setdefault(weight_decay * (parameter.dim() > 1), []).append(parameter)
+    groups = [{"params": params, "weight_decay": decay} for decay, params in alike.items()]
     fused = all((p.is_cpu or p.is_cuda) and p.is_floating_point() for p in model.parameters())
     return torch.optim.AdamW(groups, lr, fused=fused)
 
@@ -115,6 +117,7 @@ class Loop:
         self._most_unread = 1 if device == "cpu" else _UNREAD_LOSSES
         self._unread: list[Tensor] = []
         self._history, self._statistics = History(), SavedStatistics(model)
+        self._next_saving = 0
 
     def run(self, batches: Iterable[Any]) -> History:
         settings, history, batches = self._settings, self._history, each_batch(batches)
@@ -217,7 +220,9 @@ class Loop:
                 )
             self._history.losses.append(loss)
         self._unread.clear()
-        self._statistics.save()
+        if len(self._history.losses) >= self._next_saving:
+            self._statistics.save()
+            self._next_saving = len(self._history.losses) + _SAVING_INTERVAL
 
     def _set_rates(self, factor: float) -> None:
         for group, rate in zip(self._optimizer.param_groups, self._rates, strict=True):
