@@ -11,7 +11,7 @@ namespace {
 [[gnu::always_inline]] inline void transpose(Floats* square) {
   const auto interleave = []<int Half, size_t... Lane>(Floats a, Floats b,
                                                        std::index_sequence<Lane...>) {
-    return __builtin_shufflevector(a, b, (Half * kLanes / 2 + Lane / 2 + Lane % 2 * kLanes)...);
+    return simd::shuffle<(Half * kLanes / 2 + Lane / 2 + Lane % 2 * kLanes)...>(a, b);
   };
   constexpr std::make_index_sequence<kLanes> kEach;
   Floats from[kLanes], to[kLanes];

@@ -63,7 +63,7 @@ struct Lanes {
   template <int Distance = kLanes / 2, class Combine>
   static Floats reduce(Floats values, Combine combine) {
     const Floats partners = [&]<size_t... Lane>(std::index_sequence<Lane...>) {
-      return __builtin_shufflevector(values, values, (Lane ^ Distance)...);
+      return simd::shuffle<(Lane ^ Distance)...>(values, values);
     }(std::make_index_sequence<kLanes>{});
     values = combine(values, partners);
     if constexpr (Distance > 1) return reduce<Distance / 2>(values, combine);

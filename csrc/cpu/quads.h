@@ -15,7 +15,7 @@ template <int... Picks>
 Floats pick_in_quads(Floats a, Floats b) {
   constexpr int kPicks[] = {(Picks < 4 ? Picks : Picks - 4 + kLanes)...};
   return [&]<int... Lane>(std::integer_sequence<int, Lane...>) {
-    return __builtin_shufflevector(a, b, (kPicks[Lane % 4] + Lane / 4 * 4)...);
+    return shuffle<(kPicks[Lane % 4] + Lane / 4 * 4)...>(a, b);
   }(std::make_integer_sequence<int, kLanes>{});
 }
 

@@ -33,6 +33,16 @@ inline Floats load(const float* source) {
 
 inline void store(float* target, Floats values) { std::memcpy(target, &values, sizeof(values)); }
 
+// The lanes `Picks` of `a` followed by `b`, for any vector of kLanes 32-bit values.
+template <int... Picks, class Vector>
+Vector shuffle(Vector a, Vector b) {
+#if __has_builtin(__builtin_shufflevector)
+  return __builtin_shufflevector(a, b, Picks...);
+#else  // before GCC 12
+  return __builtin_shuffle(a, b, Ints{Picks...});
+#endif
+}
+
 // Both give `b` where either is NaN. The compiler would not pick the single instruction itself.
 #if defined(__AVX512F__)
 inline Floats min(Floats a, Floats b) { return _mm512_maskz_min_ps(0xffff, a, b); }

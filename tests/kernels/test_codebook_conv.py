@@ -22,6 +22,11 @@ def exact_cudnn(monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
 
 
+def skip_cudnn(device, path):
+    if device == "cuda" and path in ("library", "winograd"):
+        pytest.skip("cuDNN may choose a Winograd kernel that has no guard")
+
+
 class Conv:
     def __init__(self, device, channels=5, rows=21, kernel=(3, 3), weight=(), **options):
         self.channels, self.kernel, self.options = channels, kernel, {"padding": 1} | options
@@ -136,8 +141,7 @@ def test_few_tiles_of_whole_filters(natively, device, size, block, centroids):
 @pytest.mark.parametrize("size", [30, 150, 1000, -1e9, 1e25])
 @pytest.mark.parametrize(("channels", "hit"), [(1, 1), (16, 1), (16, 16)])
 def test_outliers_cost_their_neighbours_no_accuracy(device, path, size, channels, hit):
-    if (device, path) == ("cuda", "library"):
-        pytest.skip("cuDNN may choose Winograd")
+    skip_cudnn(device, path)
     conv = Conv(device, channels, 32)
     input = conv.input(1, 6, 7)
     input[0, :hit, 2, 2] *= size
@@ -159,6 +163,7 @@ def test_winograd_gives_up_only_the_rows_near_an_outlier(natively, layout):
 
 @each_path
 def test_windows_of_zeros_give_the_bias_exactly(device, path):
+    skip_cudnn(device, path)
     conv = Conv(device)
     input = conv.input(1, 5, 9)
     input[..., 5:] = 0
@@ -168,6 +173,7 @@ def test_windows_of_zeros_give_the_bias_exactly(device, path):
 @pytest.mark.parametrize("path", ["table", "fused", "winograd"])
 @pytest.mark.parametrize("bad", [torch.nan, torch.inf])
 def test_nan_and_infinity_stay_in_their_windows(device, path, bad):
+    skip_cudnn(device, path)
     conv = Conv(device)
     input = conv.input(2, 5, 6)
     input[1, 4, 0, 5] = bad
