@@ -19,6 +19,8 @@ def addmm_argmin(points: Tensor, centroids: Tensor) -> Tensor:
 
 
 def cpu_peers(points: Tensor, centroids: Tensor) -> dict[str, Call]:
+    if not find_spec("faiss"):
+        return {}
     import faiss
 
     faiss.omp_set_num_threads(torch.get_num_threads())

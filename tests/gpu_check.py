@@ -22,8 +22,9 @@ FAMILIES = sorted(
     if (ROOT / f"csrc/cuda/{path.stem}.cu").exists()
 )
 PYTEST = [sys.executable, "-m", "pytest", "-q", "-rfEs", "-p", "no:cacheprovider"]
-# Seconds. The three stages together stay under 8 minutes.
-BUILD_LIMIT, CHECK_LIMIT, BENCHMARK_LIMIT = 100, 130, 240
+# Seconds. The benchmarks get what the other stages leave of 8 minutes.
+BUILD_LIMIT, CHECK_LIMIT = 200, 130
+DEADLINE = time.monotonic() + 470
 
 
 def step(folder, name, command, limit, **environment):
@@ -57,8 +58,8 @@ def build(folder, architecture):
     configure = ["cmake", "-G", "Ninja", "-B", tree, f"-DPython_EXECUTABLE={sys.executable}"]
     configure += ["-DCOMPRESSLIB_CUDA=ON", f"-DCMAKE_CUDA_ARCHITECTURES={architecture}"]
     return [
-        step(folder, "configure", configure, 0.3 * BUILD_LIMIT),
-        step(folder, "build", ["cmake", "--build", tree], 0.7 * BUILD_LIMIT),
+        step(folder, "configure", configure, 0.15 * BUILD_LIMIT),
+        step(folder, "build", ["cmake", "--build", tree], 0.85 * BUILD_LIMIT),
     ]
 
 
@@ -66,7 +67,9 @@ def checks(folder, on_gpu):
     """Side by side, since none of them is timed."""
     marked = "gpu" if on_gpu else "not slow"
     jobs = [("doctor", [sys.executable, "-m", "compresslib", "doctor"], {})]
-    jobs.append(("test-models", [*PYTEST, "-m", marked, "tests/nn", "tests/pipeline"], {}))
+    jobs.append(
+        ("test-models", [*PYTEST, "-m", marked, "tests/nn", "tests/pipeline", "tests/train"], {})
+    )
     for family in FAMILIES:
         tests = sorted(map(str, (ROOT / "tests/kernels").glob(f"test_{family}*.py")))
         jobs.append((f"test-{family}", [*PYTEST, "-m", marked, *tests], {}))
@@ -87,12 +90,12 @@ def checks(folder, on_gpu):
 
 
 def benchmarks(folder, device):
-    steps, results, deadline = [], {}, time.monotonic() + BENCHMARK_LIMIT
+    steps, results = [], {}
     for done, family in enumerate(FAMILIES):
         output = folder / f"{family}-{device}.json"
         output.unlink(missing_ok=True)
         command = [sys.executable, f"benchmarks/{family}.py", "--device", device, "--json", output]
-        limit = (deadline - time.monotonic()) / (len(FAMILIES) - done)
+        limit = (DEADLINE - time.monotonic()) / (len(FAMILIES) - done)
         steps.append(step(folder, f"benchmark-{family}", command, limit))
         if output.exists():
             results[family] = json.loads(output.read_text())
