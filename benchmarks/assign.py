@@ -74,8 +74,10 @@ def run(device: str) -> Iterator[Row]:
     ratios = []
     for shape in HEADLINE:
         yield (row := search(count, *shape, device))
-        ratios.append(min(row["peer_over_ours"].values()))
-    print(f"geometric mean {statistics.geometric_mean(ratios):.2f}x, least {min(ratios):.2f}x")
+        if row["peer_over_ours"]:
+            ratios.append(min(row["peer_over_ours"].values()))
+    if ratios:
+        print(f"geometric mean {statistics.geometric_mean(ratios):.2f}x, least {min(ratios):.2f}x")
     for shape in OTHERS:
         yield search(count, *shape, device)
     yield search(count // 200, 9, 256, device)
