@@ -13,7 +13,7 @@ from ._codebook_reference import (
     gradient_op,
     gradient_reference,
 )
-from ._registry import NATIVE_DTYPES, check_floating, check_same_device
+from ._registry import NATIVE_DTYPES, check_floating, check_same_device, needs_gradient
 
 
 def needs_reference(codebook: Tensor) -> bool:
@@ -23,14 +23,6 @@ def needs_reference(codebook: Tensor) -> bool:
         or torch._C._are_functorch_transforms_active()
         or forward_ad._current_level >= 0
     )
-
-
-def needs_gradient(*tensors: Tensor | None) -> bool:
-    if torch.is_grad_enabled():
-        for tensor in tensors:
-            if tensor is not None and tensor.requires_grad:
-                return True
-    return False
 
 
 def checked_weight(

@@ -22,6 +22,22 @@ def define(schema: str, reference: Callable[..., Any], fake: Callable[..., Any])
     return getattr(torch.ops.compresslib, name).default
 
 
+def needs_gradient(*tensors: Tensor | None) -> bool:
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if tensor is not None and tensor.requires_grad:
+                return True
+    return False
+
+
+def autocast_dtype(input: Tensor) -> torch.dtype | None:
+    """What autocast would cast a product's input to, if anything."""
+    kind = "cuda" if input.is_cuda else input.device.type
+    if kind != "meta" and torch.is_autocast_enabled(kind) and input.dtype != torch.float64:
+        return torch.get_autocast_dtype(kind)
+    return None
+
+
 def follow_autocast(op: Any) -> None:
     """Cast the op's floating tensors under autocast. An exported graph calls it with no casts."""
 

@@ -26,7 +26,13 @@ from ._binary_reference import (
     unpack_op,
     unpack_reference,
 )
-from ._registry import NATIVE_DTYPES, check_floating, check_same_device
+from ._registry import (
+    NATIVE_DTYPES,
+    autocast_dtype,
+    check_floating,
+    check_same_device,
+    needs_gradient,
+)
 from ._window import Window, is_channels_last, make_window
 
 
@@ -131,12 +137,6 @@ class _Product(torch.autograd.Function):
         return to_input, None, to_scale, to_bias, None, None, None, None
 
 
-def _needs_gradient(input: Tensor, scale: Tensor, bias: Tensor | None) -> bool:
-    return torch.is_grad_enabled() and (
-        input.requires_grad or scale.requires_grad or (bias is not None and bias.requires_grad)
-    )
-
-
 def _apply(
     input: Tensor,
     weight: BinaryWeight,
@@ -146,7 +146,7 @@ def _apply(
     dtype: torch.dtype,
 ) -> Tensor:
     bits, scale, shape = weight
-    if _needs_gradient(input, scale, bias):
+    if needs_gradient(input, scale, bias):
         return _Product.apply(input, bits, scale, bias, shape, window, binary_input, dtype)
     return _product(input, weight, bias, window, binary_input, dtype)
 
@@ -190,13 +190,6 @@ def _check(
             check_same_device(input=input, bits=bits, scale=scale, bias=bias)
 
 
-def _output_dtype(input: Tensor) -> torch.dtype:
-    kind = "cuda" if input.is_cuda else input.device.type
-    if kind != "meta" and torch.is_autocast_enabled(kind) and input.dtype != torch.float64:
-        return torch.get_autocast_dtype(kind)
-    return input.dtype
-
-
 def _is_plain_inference(input: Tensor, weight: BinaryWeight, bias: Tensor | None) -> bool:
     """Whether an op may be called at once. It checks its operands far faster than Python can."""
     if torch.compiler.is_compiling() or type(weight) is not BinaryWeight:
@@ -207,7 +200,7 @@ def _is_plain_inference(input: Tensor, weight: BinaryWeight, bias: Tensor | None
         and (input.is_cpu or (input.is_cuda and CUDA_LOADED))
         and not (bits.is_meta or scale.is_meta or (bias is not None and bias.is_meta))
         and not torch._C._is_any_autocast_enabled()
-        and not _needs_gradient(input, scale, bias)
+        and not needs_gradient(input, scale, bias)
     )
 
 
@@ -267,7 +260,7 @@ def binary_linear(
         raise ValueError(
             f"input of shape {tuple(shape)} does not fit a weight of shape {tuple(weight.shape)}"
         )
-    dtype = _output_dtype(input)
+    dtype = autocast_dtype(input) or input.dtype
     if dtype != input.dtype and not binary_input:
         input = input.to(dtype)
     return _apply(input, weight, bias, None, binary_input, dtype)
@@ -303,7 +296,7 @@ def binary_conv2d(
     window = make_window(weight.shape[2:], stride, padding, dilation, groups)
     window.check(shape, weight.shape)
     images = input if len(shape) == 4 else input[None]
-    dtype = _output_dtype(input)
+    dtype = autocast_dtype(input) or input.dtype
     if binary_input:
         output = _apply(images, weight, bias, window, True, dtype)
     else:

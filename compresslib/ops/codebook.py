@@ -20,10 +20,9 @@ from ._codebook_weight import (
     checked_weight,
     codebook_decode,
     codebook_gradient,
-    needs_gradient,
     needs_reference,
 )
-from ._registry import check_floating, check_same_device
+from ._registry import autocast_dtype, check_floating, check_same_device, needs_gradient
 from ._window import Window, is_channels_last, make_window
 
 __all__ = [
@@ -136,15 +135,6 @@ class _Conv2d(torch.autograd.Function):
         return of_input, None, of_codebook, of_scales, of_bias, None, None, None
 
 
-def _autocast_dtype(input: Tensor) -> torch.dtype | None:
-    # The first test is the cheap one, and usually the only one.
-    if not torch._C._is_any_autocast_enabled() or input.dtype == torch.float64:
-        return None
-    device = input.device.type
-    enabled = torch.amp.is_autocast_available(device) and torch.is_autocast_enabled(device)
-    return torch.get_autocast_dtype(device) if enabled else None
-
-
 def _try_directly(
     op: Any,
     input: Tensor,
@@ -185,7 +175,7 @@ def _checked_operands(
     device = codebook.device
     if input.device != device or (bias is not None and bias.device != device):
         check_same_device(input=input, codebook=codebook, bias=bias)
-    if (dtype := _autocast_dtype(input)) is not None:
+    if (dtype := autocast_dtype(input)) is not None:
         check_floating(input=input)
         input, bias = input.to(dtype), None if bias is None else bias.to(dtype)
     elif input.dtype != codebook.dtype:

@@ -92,7 +92,7 @@ inline void write_outputs(const Product& product, const float* scales, const flo
 // Tables for one sample at a time: the cycles on one core, infinite where they cannot serve.
 double table_cycles(const Product&);
 
-// False if it met a value that is not finite, which its integer tables cannot hold.
+// False if a value is not finite, or if the rounding to integers would show in many outputs.
 bool multiply_by_table(Context&, const Product&);
 
 }  // namespace compresslib::codebook

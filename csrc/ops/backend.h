@@ -64,6 +64,12 @@ class Call final : public Context {
 // Of a contiguous tensor. With `channels_last`, the second axis is the innermost.
 std::vector<int64_t> strides_of(Shape shape, bool channels_last);
 
+// Kernels load codes and bits 16 bytes at a time, and a view into a buffer may start anywhere.
+inline Tensor aligned(const Tensor& packed) {
+  return reinterpret_cast<uintptr_t>(packed.data_ptr()) % 16 ? torch::stable::clone(packed)
+                                                             : packed;
+}
+
 // Calls the default overload of one of torch's ops, with all of its arguments.
 template <class... Arguments>
 Tensor call_torch(const char* name, const Arguments&... arguments) {

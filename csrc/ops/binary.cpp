@@ -26,11 +26,6 @@ Weight read_weight(const Call& call, const Tensor& bits, int64_t columns, const 
   return weight;
 }
 
-// Kernels read bits 16 bytes at a time, but a view into a larger buffer may start anywhere.
-Tensor aligned(const Tensor& bits) {
-  return reinterpret_cast<uintptr_t>(bits.data_ptr()) % 16 ? torch::stable::clone(bits) : bits;
-}
-
 Tensor dense_linear(const Tensor& input, const Tensor& weight, std::optional<Tensor> bias) {
   if (bias && bias->scalar_type() != input.scalar_type()) {
     bias = torch::stable::to(*bias, input.scalar_type());

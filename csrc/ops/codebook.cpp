@@ -31,11 +31,6 @@ Weight checked_weight(Call& call, const Tensor& codes, const Tensor& codebook, c
   return weight;
 }
 
-// Kernels load codes 16 bytes at a time, and a view into a file's buffer may start anywhere.
-Tensor aligned(const Tensor& codes) {
-  return reinterpret_cast<uintptr_t>(codes.data_ptr()) % 16 ? torch::stable::clone(codes) : codes;
-}
-
 Tensor decoded(Call& call, const Weight& weight, int taps, ScalarType type) {
   Tensor dense = call.empty({weight.rows, weight.columns}, type);
   if (dense.numel()) decode(call, weight, taps, dense.data_ptr());
