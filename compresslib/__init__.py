@@ -10,8 +10,9 @@ from .pipeline.compress import compress, plan
 from .pipeline.report import Report, report
 from .quantize.methods import PQ, Binary, Dense
 from .storage.files import load, save
+from .train.distill import distill
 from .train.fit import fit
-from .train.loop import History
+from .train.settings import History
 
 __all__ = [
     "PQ",
@@ -24,6 +25,7 @@ __all__ = [
     "compare",
     "compress",
     "decompress",
+    "distill",
     "fit",
     "freeze",
     "load",

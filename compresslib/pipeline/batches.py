@@ -6,25 +6,22 @@ from collections.abc import Iterable
 from typing import Any
 
 from torch import Tensor
-from torch.utils._pytree import tree_leaves
 
-from ..train.batches import each_batch, inputs_of, is_plain, map_tensors, samples_in, tensors_in
+from ..train.batches import (
+    copy_of,
+    each_batch,
+    inputs_of,
+    is_plain,
+    is_splittable,
+    rows_of,
+    samples_in,
+    tensors_in,
+)
 
 
 def size_of(batch: Any) -> int:
     """Bytes; at least 1, since a batch for a custom `forward` need not hold tensors."""
     return max(1, sum(tensor.nbytes for tensor in tensors_in(batch) if is_plain(tensor)))
-
-
-def rows_of(batch: Any, start: int, stop: int) -> Any:
-    return map_tensors(lambda tensor: tensor[start:stop], batch)
-
-
-def is_splittable(batch: Any) -> bool:
-    """Whether everything in the batch shares its first dimension."""
-    first = (samples_in(batch),)
-    leaves = (leaf for leaf in tree_leaves(batch) if not isinstance(leaf, bool | None))
-    return all(is_plain(leaf) and leaf.shape[:1] == first for leaf in leaves)
 
 
 def split(batch: Any, samples: int) -> list[Any]:
@@ -51,7 +48,7 @@ def gather(batches: Iterable[Any], custom: bool, capacity: int, seed: int) -> tu
             continue
         offered += samples_in(batch)
         if not isinstance(batches, list | tuple | Tensor):  # a loader may reuse its buffers
-            batch = map_tensors(lambda tensor: tensor.detach().clone(), batch)
+            batch = copy_of(batch)
         heapq.heappush(kept, (draw(), index, batch))
         held += size_of(batch)
         while held > capacity and len(kept) > 1:

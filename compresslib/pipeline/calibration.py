@@ -11,8 +11,16 @@ import torch
 from torch import nn
 
 from ..nn.swap import copy_with
-from ..train.batches import Forward, default_forward, main_outputs, map_tensors, samples_in
-from .batches import gather, is_splittable, rows_of, size_of, split
+from ..train.batches import (
+    Forward,
+    default_forward,
+    is_splittable,
+    main_outputs,
+    map_tensors,
+    rows_of,
+    samples_in,
+)
+from .batches import gather, size_of, split
 from .survey import Survey
 
 DEFAULT_MEMORY = "3GiB"

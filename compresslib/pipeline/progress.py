@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from ..train.loop import Callback
+from ..train.progress import Callback
 from .layers import Layer
 
 

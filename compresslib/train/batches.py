@@ -1,5 +1,6 @@
 """The forms that a batch may take, and running a model on one."""
 
+import inspect
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
@@ -12,6 +13,8 @@ Forward = Callable[[Any, Any], Any]
 
 
 def tensors_in(value: Any) -> list[Tensor]:
+    if isinstance(value, Tensor):
+        return [value]
     return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
 
 
@@ -21,11 +24,31 @@ def is_plain(value: Any) -> bool:
 
 
 def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
-    return tree_map_only(Tensor, function, value)
+    return function(value) if isinstance(value, Tensor) else tree_map_only(Tensor, function, value)
 
 
 def samples_in(batch: Any) -> int:
     return next((len(tensor) for tensor in tensors_in(batch) if tensor.dim()), 1)
+
+
+def copy_of(batch: Any) -> Any:
+    """One that survives a loader that reuses its buffers, or a model that works in place."""
+    return map_tensors(lambda tensor: tensor.detach().clone(), batch)
+
+
+def rows_of(batch: Any, start: int, stop: int) -> Any:
+    return map_tensors(lambda tensor: tensor[start:stop], batch)
+
+
+def is_splittable(batch: Any) -> bool:
+    """Whether everything in the batch shares its first dimension."""
+    first = (samples_in(batch),)
+    leaves = (leaf for leaf in tree_leaves(batch) if not isinstance(leaf, bool | None))
+    return all(is_plain(leaf) and leaf.shape[:1] == first for leaf in leaves)
+
+
+def replayable(batches: Iterable[Any]) -> Iterable[Any]:
+    return list(map(copy_of, batches)) if isinstance(batches, Iterator) else batches
 
 
 def each_batch(batches: Iterable[Any]) -> Iterable[Any]:
@@ -48,6 +71,28 @@ def inputs_of(batch: Any) -> Any:
     return inputs if isinstance(inputs, Tensor) else dict(inputs)
 
 
+def labels_of(batch: Any) -> Any:
+    """None if it has none, or if they cannot be told from its other parts."""
+    if isinstance(batch, Mapping):
+        return batch.get("labels")
+    return batch[1] if isinstance(batch, tuple | list) and len(batch) == 2 else None
+
+
+def takes(model: nn.Module, argument: str) -> bool:
+    """Looks through wrappers such as `torch.compile` and DistributedDataParallel."""
+    if argument in inspect.signature(model.forward).parameters:
+        return True
+    inner = model._modules.get("_orig_mod", model._modules.get("module"))
+    return inner is not None and takes(inner, argument)
+
+
+def own_loss(output: Any) -> Tensor | None:
+    """The loss that a model returned, alone or by that name."""
+    own = output.get("loss") if isinstance(output, Mapping) else output
+    own = getattr(own, "loss", own)
+    return own if isinstance(own, Tensor) and own.dim() == 0 else None
+
+
 def device_of(model: nn.Module) -> torch.device:
     return next((tensor.device for tensor in model.parameters()), torch.device("cpu"))
 
@@ -62,11 +107,13 @@ def default_forward(model: nn.Module, batch: Any) -> Any:
     return call(model, inputs_of(batch), device_of(model))
 
 
+def named_logits(output: Any) -> Any:
+    return output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
+
+
 def main_outputs(output: Any) -> list[Tensor]:
     """The logits where an output names them, or else its floating-point tensors."""
-    logits = (
-        output.get("logits") if isinstance(output, Mapping) else getattr(output, "logits", None)
-    )
+    logits = named_logits(output)
     if logits is None and hasattr(output, "__dict__") and not isinstance(output, Tensor | Mapping):
         output = vars(output) or output
     found = tensors_in(output if logits is None else logits)

@@ -1,6 +1,5 @@
 """Training on labels."""
 
-import inspect
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from typing import Any
@@ -10,30 +9,27 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.optim import Optimizer
 
-from .batches import Forward, call, classes_last, device_of, inputs_of, main_outputs, map_tensors
-from .loop import Callback, History, Loop, Settings, cosine
+from .batches import (
+    Forward,
+    call,
+    classes_last,
+    device_of,
+    inputs_of,
+    labels_of,
+    main_outputs,
+    map_tensors,
+    own_loss,
+    takes,
+)
+from .feed import Feed
+from .job import started, unwrapped
+from .loop import History, Loop
+from .optimizers import adam
+from .progress import Callback
+from .settings import Log, Settings, cosine
+from .workdir import Folder
 
-_DEFAULT_LR = 1e-3
 Criterion = Callable[[Any, Any], Tensor]
-
-
-def _takes_labels(model: nn.Module) -> bool:
-    """Looks through wrappers such as `torch.compile` and DistributedDataParallel."""
-    if "labels" in inspect.signature(model.forward).parameters:
-        return True
-    inner = model._modules.get("_orig_mod", model._modules.get("module"))
-    return inner is not None and _takes_labels(inner)
-
-
-def _labels_of(batch: Any) -> Any:
-    if isinstance(batch, Mapping) and "labels" in batch:
-        return batch["labels"]
-    if isinstance(batch, tuple | list) and len(batch) == 2:
-        return batch[1]
-    raise ValueError(
-        "fit needs labels, and must know which they are: give (input, label) pairs, dicts with "
-        "'labels', or a forward that returns the loss"
-    )
 
 
 def _are_probabilities(labels: Tensor) -> bool:
@@ -69,7 +65,7 @@ class _Supervised:
 
     @cached_property
     def _passes_labels(self) -> bool:
-        return _takes_labels(self._model)
+        return takes(self._model, "labels")
 
     def __call__(self, batch: Any) -> Tensor:
         if self._forward:
@@ -79,17 +75,16 @@ class _Supervised:
             if isinstance(batch, Mapping) and not self._passes_labels:
                 inputs.pop("labels", None)
             output = call(self._model, inputs, self._device)
-        if self._loss is None and (self._forward or isinstance(batch, Mapping)):
-            # Only the model knows how its labels line up: a language model shifts them.
-            own = output.get("loss") if isinstance(output, Mapping) else output
-            own = getattr(own, "loss", own)
-            if isinstance(own, Tensor) and own.dim() == 0:
-                return own
-        labels = _labels_of(batch)
-        if isinstance(labels, Tensor):
-            labels = labels.to(self._device)
-        else:
-            labels = map_tensors(lambda tensor: tensor.to(self._device), labels)
+        # Only the model knows how its labels line up: a language model shifts them.
+        may_have_own = self._loss is None and (self._forward or isinstance(batch, Mapping))
+        if may_have_own and (own := own_loss(output)) is not None:
+            return own
+        if (labels := labels_of(batch)) is None:
+            raise ValueError(
+                "fit needs labels, and must know which they are: give (input, label) pairs, dicts "
+                "with 'labels', or a forward that returns the loss"
+            )
+        labels = map_tensors(lambda tensor: tensor.to(self._device), labels)
         return (self._loss or _cross_entropy)(output, labels)
 
 
@@ -98,6 +93,7 @@ def fit(
     batches: Iterable[Any],
     *,
     epochs: int = 1,
+    steps: int | None = None,
     lr: float | None = None,
     weight_decay: float = 0.0,
     loss: Criterion | None = None,
@@ -107,14 +103,18 @@ def fit(
     accumulate: int = 1,
     autocast: torch.dtype | None = None,
     settle_norms: bool | None = None,
-    progress: Callback | None = None,
+    progress: Callback | bool | None = None,
+    log: Log | None = None,
     after_epoch: Callable[[History], None] | None = None,
+    workdir: Folder | None = None,
+    distributed: bool = True,
 ) -> History:
     """Train any model in place. It ends in the modes that it came in, and is not frozen.
 
     Args:
         batches: (input, label) pairs, or dicts of keyword arguments with "labels". A generator is
             kept in memory if it has to be read more than once.
+        steps: End after this many steps, if the epochs last that long.
         lr: The rate of the default optimizer, AdamW; 0.001 if not given.
         weight_decay: That optimizer's, for parameters of two or more dimensions.
         loss: `loss(output, labels)`. By default the model's own, or else cross-entropy.
@@ -125,19 +125,16 @@ def fit(
         autocast: `torch.bfloat16`, or `torch.float16`, which brings loss scaling with it.
         settle_norms: End by measuring BatchNorm's statistics with all else in eval mode. By
             default that is done for stochastic binary layers.
-        progress: Called with the current step and the fraction of the job that is done.
+        progress: Called with the current step and the fraction of the job that is done. True
+            shows a bar with the time remaining.
+        log: Called after each step with a dict of its "step", "epoch", "loss" and "lr".
         after_epoch: Called with the history so far.
+        workdir: A folder for checkpoints. The same call, made again, goes on from the last one.
+        distributed: Share the work with the other processes of `torch.distributed`, if any.
     """
-    settings = Settings(
-        epochs=epochs,
-        lr=lr,
-        weight_decay=weight_decay,
-        optimizer=optimizer,
-        schedule=schedule,
-        accumulate=accumulate,
-        autocast=autocast,
-        settle_norms=settle_norms,
-        progress=progress,
-        after_epoch=after_epoch,
-    )
-    return Loop(model, _Supervised(model, loss, forward), settings, _DEFAULT_LR).run(batches)
+    settings, model = Settings.among(locals()), unwrapped(model)
+    batches, facts = settings.readable(batches, model), {"loss": loss, "forward": forward}
+    with started("fit", model, batches, settings, facts) as folder:
+        optimizer = optimizer or adam(model, lr, weight_decay)
+        loop = Loop(model, _Supervised(model, loss, forward), optimizer, settings, folder)
+        return loop.run(Feed(batches, folder))

@@ -1,9 +1,10 @@
 """The one training loop. What is learned is up to the loss that it is given."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sized
-from contextlib import nullcontext, suppress
-from dataclasses import dataclass, field
+import time
+from collections.abc import Callable
+from contextlib import nullcontext
+from itertools import islice
 from statistics import fmean
 from typing import Any
 
@@ -12,162 +13,122 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..nn.binary import BinaryLayer
-from .batches import device_of, each_batch, map_tensors, modes_kept
-from .statistics import SavedStatistics, settle_norms
+from .batches import device_of, modes_kept
+from .feed import Feed
+from .gradients import GradientPool
+from .held_out import Keeper
+from .optimizers import has_scheduler
+from .progress import RESUMING, Callback, reporting
+from .settings import History, Settings, cosine
+from .statistics import SavedStatistics, pool_norms, settle_norms
+from .workdir import Workdir
 
-Callback = Callable[[str, float], None]
 Loss = Callable[[Any], Tensor]  # of a batch
 
 # Reading a loss makes the host wait for an accelerator, so it reads this many at a time.
 _UNREAD_LOSSES = 50
 # Copying BatchNorm's statistics after every batch would show in a small model's step.
 _SAVING_INTERVAL = 20
-
-
-@dataclass
-class History:
-    losses: list[float] = field(default_factory=list)  # of each batch
-    epoch_losses: list[float] = field(default_factory=list)  # their mean over each epoch
-
-
-def cosine(done: float) -> float:
-    return (1 + math.cos(math.pi * done)) / 2
-
-
-@dataclass(kw_only=True)
-class Settings:
-    """The options that every kind of training has. `fit` describes them."""
-
-    epochs: int
-    lr: float | None
-    weight_decay: float
-    optimizer: Optimizer | None
-    schedule: Callable[[float], float] | None
-    accumulate: int
-    autocast: torch.dtype | None
-    settle_norms: bool | None
-    progress: Callback | None
-    after_epoch: Callable[[History], None] | None
-
-    def __post_init__(self) -> None:
-        for name in "epochs", "accumulate":
-            if type(value := getattr(self, name)) is not int or value < 1:
-                raise ValueError(f"{name} must be a whole number of at least 1, not {value!r}")
-        if self.optimizer is not None and (self.lr is not None or self.weight_decay):
-            raise ValueError("an optimizer has its own lr and weight_decay; pass neither with it")
-        if not 0 <= self.weight_decay < math.inf:
-            raise ValueError(f"weight_decay must be 0 or more, not {self.weight_decay!r}")
-        if self.lr is not None and not 0 < self.lr < math.inf:
-            raise ValueError(f"lr must be a positive number, not {self.lr!r}")
-        if not isinstance(self.optimizer, Optimizer | None):
-            raise TypeError(f"optimizer must be a torch optimizer, not {self.optimizer!r}")
-        if self.autocast not in (None, torch.bfloat16, torch.float16):
-            raise ValueError(f"autocast must be None, bfloat16 or float16, not {self.autocast!r}")
-
-
-def _adam(model: nn.Module, lr: float, weight_decay: float) -> Optimizer:
-    # As few groups as there are decays, since each takes a call of its own.
-    alike: dict[float, list[Tensor]] = {}
-    for parameter in (p for p in model.parameters() if p.requires_grad):
-        alike.setdefault(weight_decay * (parameter.dim() > 1), []).append(parameter)
-    groups = [{"params": params, "weight_decay": decay} for decay, params in alike.items()]
-    fused = all((p.is_cpu or p.is_cuda) and p.is_floating_point() for p in model.parameters())
-    return torch.optim.AdamW(groups, lr, fused=fused)
-
-
-def _draws_signs(model: nn.Module) -> bool:
-    layers = (module for module in model.modules() if isinstance(module, BinaryLayer))
-    return any(layer.stochastic and not layer.frozen for layer in layers)
-
-
-def _replayable(batches: Iterable[Any]) -> Iterable[Any]:
-    if isinstance(batches, Iterator):  # copied, since a loader may reuse its buffers
-        return [map_tensors(lambda tensor: tensor.detach().clone(), batch) for batch in batches]
-    return batches
-
-
-def _length(batches: Iterable[Any]) -> int | None:
-    if isinstance(batches, Sized):
-        with suppress(TypeError):  # a DataLoader has the method even if its data set does not
-            return len(batches)
-    return None
+# Between checkpoints: at least these seconds, and this many times as long as one takes.
+_CHECKPOINT_SECONDS, _CHECKPOINT_SPACING = 5, 50
 
 
 class Loop:
-    def __init__(self, model: nn.Module, loss: Loss, settings: Settings, default_lr: float) -> None:
-        trained = {parameter for parameter in model.parameters() if parameter.requires_grad}
-        if not trained:
-            raise ValueError("the model has no parameter that requires a gradient")
-        self._model, self._loss, self._settings = model, loss, settings
-        lr = settings.lr or default_lr
-        self._optimizer = settings.optimizer or _adam(model, lr, settings.weight_decay)
-        groups = self._optimizer.param_groups
-        if not any(parameter in trained for group in groups for parameter in group["params"]):
+    def __init__(
+        self,
+        model: nn.Module,
+        loss: Loss,
+        optimizer: Optimizer,
+        settings: Settings,
+        workdir: Workdir,
+        keeper: Keeper | None = None,
+    ) -> None:
+        self._model, self._loss, self._optimizer = model, loss, optimizer
+        self._settings, self._workdir, self._keeper = settings, workdir, keeper
+        groups = optimizer.param_groups
+        held = [parameter for group in groups for parameter in group["params"]]
+        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        if set(trained).isdisjoint(held):
             raise ValueError("the optimizer holds none of this model's trainable parameters")
-        self._parameters = trained.union(*(group["params"] for group in groups))
+        self._parameters = list(dict.fromkeys(trained + held))
         self._rates = [float(group["lr"]) for group in groups]
-        # A torch scheduler leaves this key, and the default must not override that scheduler.
-        scheduled = settings.schedule is cosine and "initial_lr" in groups[0]
+        # The default must not override a torch scheduler.
+        scheduled = settings.schedule is cosine and has_scheduler(optimizer)
         self._schedule = None if scheduled else settings.schedule
         device = device_of(model).type
         self._precision: Any = nullcontext()
         if settings.autocast:
             self._precision = torch.autocast(device, settings.autocast)
         self._scaler = torch.amp.GradScaler(device) if settings.autocast == torch.float16 else None
-        self._most_unread = 1 if device == "cpu" else _UNREAD_LOSSES
-        self._unread: list[Tensor] = []
+        self._world, self._pool = workdir.world, None
+        if self._world.size > 1:
+            self._pool = GradientPool(self._world, held, settings.accumulate)
+        self._most_unread = 1 if device == "cpu" or settings.log else _UNREAD_LOSSES
+        self._unread: list[Any] = []
         self._history, self._statistics = History(), SavedStatistics(model)
-        self._next_saving = 0
+        self._next_saving, self._next_checkpoint = 0, math.inf
+        self._steps = self._seen = 0  # in the whole run, and batches in this epoch
+        self._progress: Callback | None = None
 
-    def run(self, batches: Iterable[Any]) -> History:
-        settings, history, batches = self._settings, self._history, each_batch(batches)
-        if (settle := settings.settle_norms) is None:
-            settle = _draws_signs(self._model)
-        if settings.epochs > 1 or settle:
-            batches = _replayable(batches)
-        length = _length(batches)
-        try:
-            with modes_kept(self._model), torch.enable_grad():
+    def run(self, feed: Feed) -> History:
+        settings, history = self._settings, self._history
+        with reporting(settings.progress, self._world.leads) as self._progress:
+            try:
+                with modes_kept(self._model), torch.enable_grad():
+                    self._drop_gradients()
+                    self._resume(feed)
+                    while not self._is_over():
+                        self._epoch(feed)
+                        if self._is_over() and settings.settles(self._model):
+                            settle_norms(self._model, feed, self._loss_of)
+                            feed.end_pass()
+                        pool_norms(self._model, self._world)
+                        if self._keeper:
+                            self._keeper.judge(history)
+                        if settings.after_epoch:
+                            settings.after_epoch(history)
+                        self._checkpoint(feed)
+            finally:
+                if self._schedule:
+                    self._set_rates(1)
                 self._drop_gradients()
-                for epoch in range(settings.epochs):
-                    length = self._epoch(epoch, batches, length)
-                    if settle and epoch == settings.epochs - 1:
-                        settle_norms(self._model, batches, self._loss_of)
-                    if settings.after_epoch:
-                        settings.after_epoch(history)
-        finally:
-            if self._schedule:
-                self._set_rates(1)
-            self._drop_gradients()
-        if settings.progress:
-            settings.progress("Done", 1.0)
+            if self._progress:
+                self._progress("Done", 1.0)
         return history
 
-    def _epoch(self, epoch: int, batches: Iterable[Any], length: int | None) -> int:
-        """Returns how many batches there were."""
-        settings, history, seen = self._settings, self._history, 0
+    def _is_over(self) -> bool:
+        out_of_steps = self._steps == self._settings.steps and not self._seen
+        return out_of_steps or len(self._history.epoch_losses) == self._settings.epochs
+
+    def _epoch(self, feed: Feed) -> None:
+        settings, history = self._settings, self._history
         self._check_binary_layers()
-        self._model.train()
-        for batch in batches:
-            if seen % settings.accumulate == 0:
-                self._announce(epoch, min(seen / length, 1) if length else 0)
-            loss = self._loss_of(batch)
-            self._unread.append(loss.detach())
-            share = loss if settings.accumulate == 1 else loss / settings.accumulate
-            (self._scaler.scale(share) if self._scaler else share).backward()
-            seen += 1
-            if seen % settings.accumulate == 0:
-                self._step()
-        if left := seen % settings.accumulate:
-            for parameter in self._parameters:
-                if parameter.grad is not None:
-                    parameter.grad *= settings.accumulate / left
-            self._step()
-        if not seen:
-            raise ValueError(f"there are no batches to train on in epoch {epoch + 1}")
+        self._model.train(bool(settings.train_mode))
+        for module in () if settings.train_mode else self._model.modules():
+            if isinstance(module, nn.RNNBase):  # cuDNN's has no backward pass in eval mode
+                module.train()
+        while self._steps != settings.steps:
+            unread = len(self._unread)
+            for batch in islice(feed, settings.accumulate):
+                loss = self._loss_of(batch)
+                self._unread.append(loss.detach())
+                share = loss if settings.accumulate == 1 else loss / settings.accumulate
+                (self._scaler.scale(share) if self._scaler else share).backward()
+            due = time.monotonic() >= self._next_checkpoint
+            if self._pool:
+                self._unread, due = self._pool.add_up(self._unread, due)
+            if not (count := len(self._unread) - unread):
+                break
+            self._step(count, feed)
+            if due:
+                self._checkpoint(feed)
+        if not self._seen:
+            epoch = len(history.epoch_losses) + 1
+            raise ValueError(f"there are no batches to train on in epoch {epoch}")
         self._read_losses()
-        history.epoch_losses.append(fmean(history.losses[-seen:]))
-        return seen
+        history.epoch_losses.append(fmean(history.losses[-self._seen :]))
+        feed.end_pass(self._seen if self._steps != settings.steps else None)
+        self._seen = 0
 
     def _check_binary_layers(self) -> None:
         """They replace their parameters when they change form, and the optimizer keeps the old."""
@@ -187,23 +148,35 @@ class Loop:
         with self._precision:
             return self._loss(batch)
 
-    def _announce(self, epoch: int, part: float) -> None:
-        settings = self._settings
-        done = (epoch + part) / settings.epochs
+    def _done(self, feed: Feed) -> float:
+        part = min(self._seen / feed.length, 1) if feed.length else 0
+        done = (len(self._history.epoch_losses) + part) / self._settings.epochs
+        return max(done, self._steps / (self._settings.steps or math.inf))
+
+    def _step(self, count: int, feed: Feed) -> None:
+        """Apply the gradients of `count` batches."""
+        settings, epoch = self._settings, len(self._history.epoch_losses) + 1
+        if self._pool or len(self._unread) >= self._most_unread:
+            self._read_losses()
+        if count != settings.accumulate:
+            for parameter in self._parameters:
+                if parameter.grad is not None:
+                    parameter.grad *= settings.accumulate / count
+        done = self._done(feed)
         if self._schedule:
             self._set_rates(self._schedule(done))
-        if settings.progress:
-            settings.progress(f"Epoch {epoch + 1} of {settings.epochs}", done)
-
-    def _step(self) -> None:
-        if len(self._unread) >= self._most_unread:
-            self._read_losses()
+        if self._progress:
+            self._progress(f"Epoch {epoch} of {settings.epochs}", done)
         if self._scaler:
             self._scaler.step(self._optimizer)
             self._scaler.update()
         else:
             self._optimizer.step()
         self._drop_gradients()
+        self._steps, self._seen = self._steps + 1, self._seen + count
+        if settings.log:
+            loss, lr = fmean(self._history.losses[-count:]), self._optimizer.param_groups[0]["lr"]
+            settings.log({"step": self._steps, "epoch": epoch, "loss": loss, "lr": float(lr)})
 
     def _drop_gradients(self) -> None:
         # Not `zero_grad`, which is slower and misses parameters that the optimizer leaves out.
@@ -230,3 +203,46 @@ class Loop:
                 group["lr"].fill_(rate * factor)
             else:
                 group["lr"] = rate * factor
+
+    def _checkpoint(self, feed: Feed) -> None:
+        if not self._workdir.kept:
+            return
+        start = time.monotonic()
+        self._read_losses()
+        losses = torch.tensor(self._history.losses, dtype=torch.float64)
+        fixed = set(self._model.parameters()).difference(self._parameters)
+        tensors = self._model.state_dict(keep_vars=True).items()
+        state = {
+            "model": {k: t for k, t in tensors if not (isinstance(t, Tensor) and t in fixed)},
+            "optimizer": self._optimizer.state_dict(),
+            "scaler": self._scaler and self._scaler.state_dict(),
+            "best": self._keeper and self._keeper.best,
+            "history": vars(self._history) | {"losses": losses},
+            "place": (self._steps, self._seen),
+            "feed": feed.state(),
+            "norms": self._world.gather(self._statistics.live),
+        }
+        self._workdir.write("checkpoint", state)
+        now = time.monotonic()
+        self._next_checkpoint = now + max(_CHECKPOINT_SECONDS, _CHECKPOINT_SPACING * (now - start))
+
+    def _resume(self, feed: Feed) -> None:
+        if (state := self._workdir.read("checkpoint")) is None:
+            self._checkpoint(feed)
+            return
+        self._model.load_state_dict(state["model"], strict=False)
+        self._optimizer.load_state_dict(state["optimizer"])
+        if self._scaler:
+            self._scaler.load_state_dict(state["scaler"])
+        if self._keeper:
+            self._keeper.best = state["best"]
+        vars(self._history).update(state["history"], losses=state["history"]["losses"].tolist())
+        self._steps, self._seen = state["place"]
+        feed.load(state["feed"])
+        for live, saved in zip(
+            self._statistics.live, state["norms"][self._world.rank], strict=True
+        ):
+            live.copy_(saved)
+        self._next_checkpoint = time.monotonic() + _CHECKPOINT_SECONDS
+        if self._progress:
+            self._progress(RESUMING, self._done(feed))

@@ -11,6 +11,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parameter import is_lazy
 
 from .batches import evaluating, samples_in
+from .world import World
 
 _MOST_BATCHES = 100
 
@@ -24,16 +25,16 @@ class SavedStatistics:
 
     def __init__(self, model: nn.Module) -> None:
         buffers = (buffer for norm in _tracking(model) for buffer in norm.buffers())
-        self._live = [b for b in buffers if b.is_floating_point() and not is_lazy(b)]
-        self._saved = [buffer.clone() for buffer in self._live]
+        self.live = [b for b in buffers if b.is_floating_point() and not is_lazy(b)]
+        self._saved = [buffer.clone() for buffer in self.live]
 
     def save(self) -> None:
-        if self._live:
-            torch._foreach_copy_(self._saved, self._live)
+        if self.live:
+            torch._foreach_copy_(self._saved, self.live)
 
     def restore(self) -> None:
-        if self._live:
-            torch._foreach_copy_(self._live, self._saved)
+        if self.live:
+            torch._foreach_copy_(self.live, self._saved)
 
 
 @torch.no_grad()
@@ -51,3 +52,19 @@ def settle_norms(model: nn.Module, batches: Iterable[Any], run: Callable[[Any], 
             for norm in norms:
                 norm.training, norm.momentum = True, samples / max(seen, 1)
             run(batch)
+
+
+@torch.no_grad()
+def pool_norms(model: nn.Module, world: World) -> None:
+    """Give every process the mean of their statistics, and the leader's other buffers."""
+    if world.size == 1:
+        return
+    for norm in (norm for norm in _tracking(model) if norm.training):
+        statistics: Any = [norm.running_mean, norm.running_var]
+        # Weighted, since a process whose shard is short has learned less.
+        weight = torch.as_tensor(norm.num_batches_tracked).double() + 1e-9
+        sums = [values.double() * weight for values in statistics]
+        world.add_up([weight, *sums])
+        for values, total in zip(statistics, sums, strict=True):
+            values.copy_(total / weight)
+    world.follow_leader(model.buffers())

@@ -1,0 +1,172 @@
+"""Training on a teacher's outputs."""
+
+import copy
+import math
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import nn
+from torch.optim import Optimizer
+
+from ..nn.binary import unfreeze
+from ..nn.distillation import DistillationLoss
+from ..nn.notes import freeze
+from .batches import Forward, copy_of, each_batch, evaluating
+from .feed import Feed
+from .held_out import Keeper
+from .held_out import hold_out as split
+from .identity import digest
+from .job import is_sharded, started, unwrapped
+from .loop import Loop
+from .optimizers import adam
+from .progress import Callback
+from .settings import History, Log, Settings, cosine
+from .student import check_apart, is_near_its_teacher, narrow_dtype, nudging_adam, trainable
+from .teaching import Teaching
+from .workdir import Folder, Workdir
+
+
+@contextmanager
+def _plain_attention() -> Iterator[None]:
+    """The fused path would give the teacher alone zeros at padded positions."""
+    enabled = torch.backends.mha.get_fastpath_enabled()
+    torch.backends.mha.set_fastpath_enabled(False)
+    try:
+        yield
+    finally:
+        torch.backends.mha.set_fastpath_enabled(enabled)
+
+
+def _loss_from(loss: Any, temperature: Any, alpha: Any, features: Any) -> DistillationLoss:
+    given = {"temperature": temperature, "alpha": alpha, "features": features}
+    given = {name: value for name, value in given.items() if value is not None}
+    if loss is None:
+        return DistillationLoss(**dict(given, alpha=given.get("alpha", 1.0)))
+    if not isinstance(loss, DistillationLoss) or loss.reduction == "none":
+        raise TypeError(f"loss must be a DistillationLoss that gives one number, not {loss!r}")
+    if given:
+        raise ValueError(f"loss has its own {' and '.join(given)}; pass one or the other")
+    return loss
+
+
+def _train(
+    student: nn.Module,
+    teaching: Teaching,
+    feed: Feed,
+    keeper: Keeper | None,
+    settings: Settings,
+    workdir: Workdir,
+) -> History:
+    nudged = is_near_its_teacher(student)
+    if settings.train_mode is None:
+        settings.train_mode = not nudged
+    settings.autocast = settings.autocast or narrow_dtype(student)
+    if (optimizer := settings.optimizer) is None:
+        unfreeze(student)
+    with trainable(student):
+        if optimizer is None and nudged and settings.lr is None:
+            gauge = keeper or Keeper(student, teaching, feed.first, workdir.world)
+            optimizer = nudging_adam(student, gauge.first_loss, settings.weight_decay)
+        optimizer = optimizer or adam(student, settings.lr, settings.weight_decay)
+        history = Loop(student, teaching, optimizer, settings, workdir, keeper).run(feed)
+        if keeper and keeper.best:
+            student.load_state_dict(keeper.best)
+    freeze(student)
+    return history
+
+
+def distill(
+    student: nn.Module,
+    teacher: nn.Module,
+    batches: Iterable[Any],
+    *,
+    epochs: int = 1,
+    temperature: float | None = None,
+    alpha: float | None = None,
+    features: str | Iterable[str] | Mapping[str, str] | None = None,
+    loss: DistillationLoss | None = None,
+    logits: bool | None = None,
+    hold_out: bool | Iterable[Any] = True,
+    train_mode: bool | None = None,
+    steps: int | None = None,
+    lr: float | None = None,
+    weight_decay: float = 0.0,
+    forward: Forward | None = None,
+    optimizer: Optimizer | None = None,
+    schedule: Callable[[float], float] | None = cosine,
+    accumulate: int = 1,
+    autocast: torch.dtype | None = None,
+    settle_norms: bool | None = None,
+    progress: Callback | bool | None = True,
+    log: Log | None = None,
+    after_epoch: Callable[[History], None] | None = None,
+    workdir: Folder | None = None,
+    distributed: bool = True,
+) -> History:
+    """Train `student` in place to follow `teacher`. It ends frozen, in the modes that it came in.
+
+    The teacher runs in eval mode and is left as it was. `fit` describes the other arguments.
+
+    Args:
+        batches: Tensors, (input, label) pairs or dicts of keyword arguments.
+        temperature: 1 by default.
+        alpha: The share of the soft term; the rest is cross-entropy with the labels. 1 by default.
+        features: Modules whose outputs should match too, as in `nn.DistillationLoss`.
+        loss: A `nn.DistillationLoss`, in place of the three above, for its other options.
+        logits: Whether the outputs are logits. By default they are if they have that name, or are
+            one tensor of two or three dimensions. Other outputs are matched by squared error,
+            unless there are `features`.
+        hold_out: Set about a tenth of the data aside, and end with the weights that did best on
+            it, which may be the first. Or batches to use for that; or False.
+        train_mode: Run the student in train mode. By default all but codebook models are.
+        lr: By default 0.001, or for a codebook model rates that follow its tensors and its loss.
+        forward: `forward(model, batch)` returns the output of either model.
+    """
+    settings = Settings.among(locals())
+    student, teacher = unwrapped(student), unwrapped(teacher)
+    loss = _loss_from(loss, temperature, alpha, features)
+    if is_sharded(student):
+        raise ValueError("distill needs the student's whole weights in every process")
+    check_apart(student, teacher)
+    batches = settings.readable(batches, student)
+    held = [] if isinstance(hold_out, bool) else list(map(copy_of, each_batch(hold_out)))
+    facts = {"loss": loss, "logits": logits, "forward": forward, "hold_out": hold_out is not False}
+    lesson = {"the teacher's fingerprint": workdir is not None and digest(teacher)}
+
+    with (
+        loss.watching(student, teacher),
+        started("distill", student, batches, settings, facts | lesson) as folder,
+        evaluating(teacher),
+        _plain_attention(),
+    ):
+        if hold_out is True:
+            batches, held = split(batches, forward is None, folder.world)
+        feed = Feed(batches, folder)
+        if not any(folder.world.gather(bool(feed.first))):
+            raise ValueError("there are no batches to train on")
+        needs_labels = alpha is not None and alpha < 1
+        teaching = Teaching(student, teacher, loss, forward, logits, needs_labels)
+        teaching.expect_again(batches if epochs > 1 else None)
+        if hold_out is False:
+            return _train(student, teaching, feed, None, settings, folder)
+
+        if folder.kept:
+            signs = folder.world.gather(digest(held))
+            folder.claim("held-out", {"the held-out data's fingerprint": digest(signs)})
+        teaching.expect_again(held)
+        keeper, first = Keeper(student, teaching, held, folder.world), student.state_dict()
+        if not math.isfinite(keeper.first_loss):
+            raise ValueError(
+                f"the loss on the held-out batches is {keeper.first_loss} before any training; "
+                "check the data and both models"
+            )
+        first = copy.deepcopy(first)
+        history = _train(student, teaching, feed, keeper, settings, folder)
+        # Measured again, since freezing rounds the weights.
+        if not (keeper.best and keeper.measure() <= keeper.first_loss):
+            student.load_state_dict(first)
+            freeze(student)
+            history.kept_epoch = 0
+        return history

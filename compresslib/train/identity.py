@@ -1,0 +1,55 @@
+"""Short texts that tell one model, batch or setting from another."""
+
+import hashlib
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.utils._pytree import tree_leaves
+
+_PLAIN = (str, bytes, int, float, bool, type(None))
+
+
+def digest(value: Any) -> str:
+    """Of the tensors, arrays and plain values in a model or a batch."""
+    found = hashlib.sha256()
+    for leaf in tree_leaves(list(value.state_dict().items()) if _is_model(value) else value):
+        if isinstance(leaf, Mapping):  # such as a tokenizer's output
+            found.update(digest(dict(leaf)).encode())
+        elif isinstance(leaf, Tensor):
+            for part in leaf.unbind() if leaf.is_nested else [leaf]:
+                values = part.detach().to_dense().cpu().clone(memory_format=torch.contiguous_format)
+                found.update(f"{values.dtype}{values.shape}".encode())
+                found.update(values.view(-1).view(torch.uint8).numpy().data)
+        elif hasattr(leaf, "tobytes"):
+            found.update(leaf.tobytes())
+        else:
+            found.update(repr(leaf if isinstance(leaf, _PLAIN) else type(leaf)).encode())
+    return found.hexdigest()[:16]
+
+
+def _is_model(value: Any) -> bool:
+    return isinstance(value, nn.Module)
+
+
+def describe(setting: Any) -> str:
+    """The same in every process that has the same setting, so it holds no address."""
+    if isinstance(setting, Optimizer):
+        groups = [group | {"params": len(group["params"])} for group in setting.param_groups]
+        return f"{type(setting).__name__}{describe(groups)}"
+    if isinstance(setting, Mapping):
+        return describe(list(setting.items()))
+    if isinstance(setting, list | tuple):
+        return f"({', '.join(map(describe, setting))})"
+    if isinstance(setting, partial):
+        return describe([setting.func, setting.args, setting.keywords])
+    if isinstance(setting, nn.Module):
+        options = {k: v for k, v in vars(setting).items() if isinstance(v, _PLAIN)}
+        return f"{setting} {digest([options | {'training': None}, digest(setting)])}"
+    if code := getattr(setting, "__code__", None):
+        return f"{setting.__name__} {digest([code.co_names, code.co_consts])}"
+    text = repr(setting)
+    return type(setting).__name__ if " at 0x" in text else text
