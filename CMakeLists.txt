@@ -17,7 +17,7 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 # torch is imported first, so its libraries are already in the process.
 set(CMAKE_SKIP_RPATH ON)
 
-find_package(Python REQUIRED COMPONENTS Interpreter)
+find_package(Python REQUIRED COMPONENTS Interpreter Development.Module)
 execute_process(
   COMMAND ${Python_EXECUTABLE} -W ignore -c "import torch; print(torch.__path__[0], end='')"
   OUTPUT_VARIABLE TORCH_DIR COMMAND_ERROR_IS_FATAL ANY)
@@ -62,6 +62,13 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_backend(avx512 cpu_bindings ${CPU_KERNELS})
   target_compile_options(avx512 PRIVATE -mfma -mf16c -mavx512f -mavx512vl -mavx512bw -mavx512dq)
 endif()
+
+# The Huffman coder is a Python module. torch ships pybind11's headers, and it uses nothing else there.
+set(CODER csrc/coding/encode.cpp csrc/coding/decode.cpp)
+Python_add_library(coding MODULE WITH_SOABI csrc/coding/module.cpp ${CODER})
+target_include_directories(coding SYSTEM PRIVATE ${TORCH_DIR}/include)
+target_link_libraries(coding PRIVATE common)
+set_target_properties(coding PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${LIBRARY_DIR})
 
 include(CheckLanguage)
 check_language(CUDA)

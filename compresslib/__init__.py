@@ -8,7 +8,7 @@ from .pipeline.binarize import binarize
 from .pipeline.compare import Comparison, compare
 from .pipeline.compress import compress, plan
 from .pipeline.report import Report, report
-from .quantize.methods import PQ, Binary, Dense
+from .quantize.methods import PQ, Binary, Dense, Shared
 from .storage.files import load, save
 from .train.distill import distill
 from .train.fit import fit
@@ -21,6 +21,7 @@ __all__ = [
     "Dense",
     "History",
     "Report",
+    "Shared",
     "binarize",
     "compare",
     "compress",

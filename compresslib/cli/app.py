@@ -19,7 +19,7 @@ def inspect(
     file: Annotated[Path, typer.Argument(help="A compressed model.")], as_json: AsJson = False
 ) -> None:
     """Show each layer's method, bytes and error. Needs no model code."""
-    show(report_of(container.read(file)[0]), as_json=as_json)
+    show(report_of(container.read(file)[0], file.stat().st_size), as_json=as_json)
 
 
 app = typer.Typer(

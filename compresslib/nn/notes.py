@@ -16,6 +16,7 @@ _ATTRIBUTE = "_compresslib_note"
 class Note:
     # The module's own tensors that `freeze` rounds, and the dtypes that they are stored in.
     precision: dict[str, torch.dtype] = field(default_factory=dict)
+    method: str = ""  # its name, where the layer's tensors do not tell it
     reason: str = ""  # why a layer stayed dense or got another method than was asked for
     error: float | None = None  # relative error of the layer's output
     samples: int | None = None  # calibration samples behind that figure; None if none were given

@@ -14,16 +14,17 @@ from ..quantize.allocation import Option
 from ..quantize.binary import quantize_signs
 from ..quantize.methods import PQ, Binary, Method
 from ..quantize.objective import Objective
-from ..quantize.pq import Quantized, quantize, quantize_exactly
+from ..quantize.pq import Quantized, quantize_exactly
 from ..train.batches import Forward, device_of
 from .binarize import sign_student_inputs
 from .calibration import DEFAULT_MEMORY
+from .codes import quantize_layer
 from .draft import short
 from .isolation import isolated
 from .layers import Layer, find_layers
 from .planner import Planner
 from .progress import Callback, layer_shares
-from .report import Report, report
+from .report import Report
 from .request import Request
 from .rules import Rules
 from .walk import Walk
@@ -32,7 +33,8 @@ from .walk import Walk
 def _fill(target: Any, source: Any, quantized: Quantized) -> None:
     target.set_indices(quantized.indices)
     if not isinstance(target, BinaryLayer):
-        target.codebook.copy_(quantized.codebook)
+        # Not a plain copy: on loading, the layer sees whether the table keeps pruned weights.
+        target.load_state_dict({"codebook": quantized.codebook}, strict=False)
     target.scales.copy_(quantized.scales)
     if source.bias is not None:
         target.bias.copy_(source.bias)
@@ -59,7 +61,7 @@ def _quantize_layers(planner: Planner, choices: dict[Layer, Option], result: nn.
             else:
                 methods[layer] = option.method
 
-    data, progress = planner.data, planner.progress
+    data, progress, budget = planner.data, planner.progress, planner.code_budget(choices)
     # Calibration cannot measure a grouped convolution.
     measured = {layer: how for layer, how in methods.items() if data and not layer.obstacle}
     objectives: Iterable[tuple[Layer, Objective]] = (
@@ -76,7 +78,10 @@ def _quantize_layers(planner: Planner, choices: dict[Layer, Option], result: nn.
     for layer, objective in objectives:
         importance = planner.trials[layer].importance if layer in planner.trials else None
         if isinstance(method := methods[layer], PQ):
-            quantized = quantize(objective, method, planner.generator, importance)
+            quantized = quantize_layer(
+                layer, objective, method, planner.generator, importance, budget.limit(layer)
+            )
+            budget.spend(layer, quantized.indices, method)
         else:
             quantized = quantize_signs(objective)
         decoded, target = quantized.decode(layer.columns), result.get_submodule(layer.name)
@@ -105,14 +110,13 @@ def _quantize_layers(planner: Planner, choices: dict[Layer, Option], result: nn.
         annotate(result).model["samples"] = most_samples
 
 
-def run(request: Request, plan_only: bool = False) -> nn.Module:
+def run(request: Request) -> nn.Module:
     layers = find_layers(request.model)
     with isolated(device_of(request.model), request.seed):
         planner = Planner(request, layers)
         choices = planner.choose()
         result = planner.draft(choices)
-        if not plan_only:
-            _quantize_layers(planner, choices, result)
+        _quantize_layers(planner, choices, result)
     planner.progress.advance("Done", 1)
     return freeze(result)
 
@@ -162,4 +166,9 @@ def plan(
     progress: Callback | None = None,
 ) -> Report:
     """The report that `compress` aims for with the same arguments, from its trials alone."""
-    return report(run(Request(**locals()), plan_only=True))
+    request, layers = Request(**locals()), find_layers(model)
+    with isolated(device_of(model), seed):
+        planner = Planner(request, layers)
+        planned = planner.report(planner.choose())
+    planner.progress.advance("Done", 1)
+    return planned

@@ -1,7 +1,6 @@
-"""The compressed model before it has values. Its file already has the final size."""
+"""The compressed model before it has values. It tells the size of the final file."""
 
 from collections.abc import Iterable, Mapping
-from dataclasses import asdict
 from typing import Any
 
 import torch
@@ -11,14 +10,16 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from ..nn.notes import annotate
 from ..nn.swap import copy_with, twin_of
 from ..quantize.allocation import Option
-from ..quantize.methods import PQ, Dense, Method
+from ..quantize.methods import PQ, Dense, Method, Shared
 from ..storage.architectures import fingerprint, identify
 from ..storage.container import file_bytes
-from ..storage.manifest import describe
+from ..storage.describe import describe
+from ..storage.manifest import Manifest
 from .layers import Layer
+from .options import planned_code_bytes
 
 # Room for the figures that the notes gain later.
-_SPARE_BYTES, _SPARE_BYTES_PER_LAYER = 32, 14
+_SPARE_BYTES, _SPARE_BYTES_PER_LAYER = 32, 17
 
 
 def halvable_norms(model: nn.Module) -> dict[nn.Module, torch.dtype]:
@@ -71,11 +72,14 @@ def draft(
     for layer, option in choices.items():
         if isinstance(option.method, PQ):
             weight = layer.module.weight
+            settings = {"block": option.method.block, "centroids": option.method.centroids}
             twin = twins[layer.module] = twin_of(
-                layer.module, "codebook", asdict(option.method), weight.device, weight.dtype
+                layer.module, "codebook", settings, weight.device, weight.dtype
             )
             for tensor in twin.state_dict().values():
                 tensor.zero_()
+            if isinstance(option.method, Shared):
+                annotate(twin).method = str(option.method)
             if option.exact:
                 del annotate(twin).precision["codebook"]
     result = copy_with(model, twins)
@@ -103,6 +107,10 @@ def short(error: float) -> float:
     return float(f"{error:.3g}")
 
 
-def bytes_needed(drafted: nn.Module) -> int:
-    manifest = describe(drafted)[0]
+def planned_manifest(drafted: nn.Module, choices: dict[Layer, Option]) -> Manifest:
+    planned = {layer.name: size for layer, size in planned_code_bytes(choices).items()}
+    return describe(drafted, planned)[0]
+
+
+def bytes_needed(manifest: Manifest) -> int:
     return file_bytes(manifest) + _SPARE_BYTES + _SPARE_BYTES_PER_LAYER * len(manifest.layers)

@@ -1,18 +1,37 @@
 """The ways in which one layer could be stored, with their bytes and losses."""
 
 import math
+from dataclasses import replace
 
 import torch
 
 from ..quantize.allocation import Option, handicap, menu, predict
 from ..quantize.methods import CODEBOOK_DTYPE, PQ, Dense
+from ..quantize.objective import Objective
 from ..quantize.pq import quantize_exactly
+from .codes import coded_bytes, predicted_bytes, quantize_layer
 from .layers import Layer
 from .trials import Trials
+
+_CALIBRATED_GROWTH = 1.02  # of coded bytes: error feedback spreads the codes a little
+_FEWEST_TO_TRIM = 8  # a smaller codebook could not spare a centroid if they spread further
 
 
 def dense_option(layer: Layer, reason: str = "") -> Option:
     return Option(Dense(), layer.module.weight.nbytes, reason=reason)
+
+
+def _float_bytes(layer: Layer, method: PQ, exact: bool) -> int:
+    unrounded = layer.module.weight.element_size() - CODEBOOK_DTYPE.itemsize if exact else 0
+    return method.float_bytes(layer.rows) + method.centroids * method.block * unrounded
+
+
+def planned_code_bytes(choices: dict[Layer, Option]) -> dict[Layer, int]:
+    return {
+        layer: option.bytes - _float_bytes(layer, option.method, option.exact)
+        for layer, option in choices.items()
+        if isinstance(option.method, PQ)
+    }
 
 
 def _exact_option(layer: Layer, method: PQ) -> Option | None:
@@ -21,8 +40,7 @@ def _exact_option(layer: Layer, method: PQ) -> Option | None:
     if exact is None:
         return None
     method = PQ(method.block, len(exact.codebook))
-    unrounded = exact.codebook.nbytes - exact.codebook.numel() * CODEBOOK_DTYPE.itemsize
-    size = method.stored_bytes(layer.rows, layer.columns) + unrounded
+    size = coded_bytes(exact.indices, method) + _float_bytes(layer, method, exact=True)
     return Option(method, size, exact=True, reason="holds its distinct blocks exactly")
 
 
@@ -37,6 +55,19 @@ def fixed_option(layer: Layer, method: PQ | Dense) -> Option:
     )
     dense = dense_option(layer, f"too small to gain from {method}")
     return option if option.bytes < dense.bytes else dense
+
+
+def after_coding(layer: Layer, option: Option, calibrated: bool) -> Option:
+    """A fixed option with the bytes that Huffman coding should leave, judged from the weights."""
+    method, weight = option.method, layer.module.weight
+    if option.exact or not isinstance(method, PQ):
+        return option
+    if calibrated and method.centroids < _FEWEST_TO_TRIM:
+        return option
+    generator = torch.Generator(weight.device).manual_seed(0)
+    indices = quantize_layer(layer, Objective(layer.matrix()), method, generator).indices
+    size = int(coded_bytes(indices, method) * (_CALIBRATED_GROWTH if calibrated else 1))
+    return replace(option, bytes=min(option.bytes, size + method.float_bytes(layer.rows)))
 
 
 class Menu:
@@ -72,9 +103,11 @@ class Menu:
             options.append(
                 Option(Dense(torch.float16), size, loss, self._half_error, reason=reason)
             )
+        tried = trials or Trials()
         for pq in (pq for pq in self._shapes if pq.rate >= lowest_rate):
             loss = predict(pq, trials.losses) if trials else 0.0
             loss *= handicap(pq, convolution=layer.module.weight.dim() > 2)
             error = predict(pq, trials.squared_errors) ** 0.5 if trials else 0.0
-            options.append(Option(pq, pq.stored_bytes(layer.rows, layer.columns), loss, error))
+            codes = predicted_bytes(layer, pq, tried.code_bytes, tried.calibrated)
+            options.append(Option(pq, codes + pq.float_bytes(layer.rows), loss, error))
         return options

@@ -8,14 +8,16 @@ from torch import nn
 from ..nn.notes import freeze
 from ..nn.swap import compressed_type
 from ..quantize.allocation import TRIAL_RATES, Option, choose
-from ..quantize.methods import Binary, Dense
+from ..quantize.methods import PQ, Binary, Dense
 from ..train.batches import device_of, samples_in
 from .binarize import binary_option, binary_twins
 from .calibration import Calibration
-from .draft import bytes_needed, draft, facts_of, halvable_norms, narrowed_by
+from .codes import CodeBudget
+from .draft import bytes_needed, draft, facts_of, halvable_norms, narrowed_by, planned_manifest
 from .layers import Layer
-from .options import Menu, fixed_option
+from .options import Menu, after_coding, fixed_option, planned_code_bytes
 from .progress import Progress
+from .report import Report, report_of
 from .request import Request
 from .rules import check_method, match_rules
 from .sizes import format_size, parse_size
@@ -79,10 +81,15 @@ class Planner:
                 self._fixed[layer] = Option(Dense(), 0, reason=layer.obstacle)
             else:
                 self._menus[layer] = Menu(layer, TRIAL_RATES[0] if harsh else _UNCALIBRATED_RATE)
+        if self._budget is not None:
+            self._fixed = self._coded_fixed(calibrated=request.batches is not None)
         norms = {} if request.method else halvable_norms(self._model)
         self._narrowed = {norm: dtype for norm, dtype in norms.items() if norm not in methods}
         self._narrowed |= narrowed_by(methods)
         self._binary = binary_twins(self._model, self._fixed, frozen=True)
+
+    def _coded_fixed(self, calibrated: bool) -> dict[Layer, Option]:
+        return {layer: after_coding(layer, o, calibrated) for layer, o in self._fixed.items()}
 
     def _stays_dense(self, layer: Layer) -> bool:
         return bool(layer.obstacle) and layer.module not in self._binary
@@ -90,11 +97,36 @@ class Planner:
     def draft(self, choices: dict[Layer, Option]) -> nn.Module:
         return freeze(draft(self._model, choices, self._binary, self._narrowed, self._facts))
 
+    def report(self, choices: dict[Layer, Option]) -> Report:
+        """Of the model that these choices should give."""
+        if self._budget is None:
+            choices = choices | self._coded_fixed(calibrated=self.data is not None)
+        return report_of(planned_manifest(self.draft(choices), choices))
+
+    def code_budget(self, choices: dict[Layer, Option]) -> CodeBudget:
+        """Keeps the file within the target, if there is one."""
+        if self._budget is None:
+            return CodeBudget({})
+        planned = planned_code_bytes(choices)
+        savings = {
+            layer: option.method.packed_bytes(layer.rows, layer.columns) - planned[layer]
+            for layer, option in choices.items()
+            if isinstance(option.method, PQ) and not option.exact
+        }
+        # What the plan leaves over goes to those that count on coding.
+        room, total = self._budget - self._file_bytes(choices), max(1, sum(savings.values()))
+        return CodeBudget(
+            {layer: planned[layer] + room * part // total for layer, part in savings.items()}
+        )
+
+    def _file_bytes(self, choices: dict[Layer, Option]) -> int:
+        return bytes_needed(planned_manifest(self.draft(choices), choices))
+
     def _with(self, options: list[Option]) -> dict[Layer, Option]:
         return self._fixed | dict(zip(self._menus, options, strict=True))
 
     def _bytes(self, options: list[Option]) -> int:
-        return bytes_needed(self.draft(self._with(options)))
+        return self._file_bytes(self._with(options))
 
     def _check_reachable(self, smallest: list[Option], why: str = "") -> None:
         if self._budget is None or (needed := self._bytes(smallest)) <= self._budget:

@@ -1,6 +1,5 @@
 """Where a model's bytes and errors are."""
 
-import math
 from collections import defaultdict
 from dataclasses import dataclass
 
@@ -11,7 +10,8 @@ from torch import nn
 from ..nn.notes import Note
 from ..quantize.methods import Dense
 from ..storage.container import file_bytes
-from ..storage.manifest import Entry, LayerSpec, Manifest, describe, dtype_named
+from ..storage.describe import describe
+from ..storage.manifest import Entry, LayerSpec, Manifest, dtype_named
 from .sizes import format_size
 from .tables import Printable, table
 
@@ -26,6 +26,7 @@ class LayerReport:
     error: float | None  # relative error of its output, or with no samples of its weights
     samples: int
     note: str
+    uncoded_bytes: int  # what `file_bytes` would be without Huffman coding
 
 
 @dataclass(repr=False)
@@ -37,6 +38,7 @@ class Report(Printable):
     ratio: float
     samples: int  # used for calibration
     samples_offered: int
+    uncoded_bytes: int
 
     def __rich__(self) -> RenderableType:
         rows = [
@@ -60,9 +62,12 @@ class Report(Printable):
         calibration = f"Calibrated on {self.samples} samples" if self.samples else "Not calibrated"
         if self.samples < self.samples_offered:
             calibration += f", a seeded subset of {self.samples_offered} that fits in memory"
+        saved = self.uncoded_bytes - self.file_bytes
+        coding = f" Huffman coding saves {format_size(saved)}." if saved else ""
         summary = (
             f"File {format_size(self.file_bytes)} ({self.file_bytes} bytes), {self.ratio:.1f}x "
-            f"smaller than float32; {format_size(self.memory_bytes)} in memory.\n{calibration}."
+            f"smaller than float32; {format_size(self.memory_bytes)} in memory.{coding}"
+            f"\n{calibration}."
         )
         headers = "Layer", "Method", "Bits", "File", "Memory", "Error", "Samples", "Note"
         return Group(table(headers, rows, left=(0, 1, 7)), Text(summary))
@@ -86,10 +91,11 @@ def _remark(spec: LayerSpec | None, note: Note) -> str:
 
 def _float32_bytes(entry: Entry) -> int:
     dtype = dtype_named(entry.dtype)
-    return math.prod(entry.shape) * (4 if dtype.is_floating_point else dtype.itemsize)
+    return entry.count * (4 if dtype.is_floating_point else dtype.itemsize)
 
 
-def report_of(manifest: Manifest) -> Report:
+def report_of(manifest: Manifest, size: int | None = None) -> Report:
+    """`size` is that of an existing file, which an earlier release may have written."""
     owned: dict[str, dict[str, Entry]] = defaultdict(dict)
     for entry in manifest.tensors:
         module, _, name = entry.names[0].rpartition(".")
@@ -102,13 +108,13 @@ def report_of(manifest: Manifest) -> Report:
         spec, note = manifest.layers.get(name), manifest.notes.get(name, Note())
         matrices = [entry for entry in entries.values() if len(entry.shape) > 1]
         if spec:
-            method, weights = str(spec.method), spec.weights
+            method, weights = note.method or str(spec.method), spec.weights
             coded = sum(_float32_bytes(entry) for key, entry in entries.items() if key != "bias")
             float32_bytes += 4 * weights - coded
         elif matrices:
             narrow = matrices[0].stored != matrices[0].dtype
             method = str(Dense(dtype_named(str(matrices[0].stored)) if narrow else None))
-            weights = sum(math.prod(entry.shape) for entry in matrices)
+            weights = sum(entry.count for entry in matrices)
         else:
             continue
         stored = sum(entry.stored_bytes for entry in entries.values())
@@ -123,10 +129,12 @@ def report_of(manifest: Manifest) -> Report:
                 note.error,
                 note.samples or 0,
                 _remark(spec, note),
+                sum(entry.uncoded_bytes for entry in entries.values()),
             )
         )
 
-    size, memory = file_bytes(manifest), sum(entry.memory_bytes for entry in manifest.tensors)
+    size = size or file_bytes(manifest)
+    memory = sum(entry.memory_bytes for entry in manifest.tensors)
     return Report(
         layers,
         size,
@@ -135,6 +143,7 @@ def report_of(manifest: Manifest) -> Report:
         float32_bytes / size,
         facts.get("samples", 0),
         facts.get("offered", 0),
+        size + sum(entry.uncoded_bytes - entry.stored_bytes for entry in manifest.tensors),
     )
 
 

@@ -8,9 +8,10 @@ from torch import Generator, Tensor
 from ..quantize.allocation import BLOCK_ALIGNMENT
 from ..quantize.methods import PQ
 from ..quantize.objective import Objective
-from ..quantize.pq import Quantized, quantize
+from ..quantize.pq import Quantized
 from ..train.batches import samples_in
 from .calibration import Calibration
+from .codes import coded_bytes, try_method
 from .layers import Layer
 from .pricing import price
 from .progress import Progress, layer_shares
@@ -30,6 +31,7 @@ class Trials:
     losses: dict[PQ, float] = field(default_factory=dict)
     importance: Tensor | None = None  # of each row, where the trials could be priced
     sensitivity: float = 1.0  # loss for each unit of squared error
+    code_bytes: dict[PQ, int] = field(default_factory=dict)
 
 
 def run_trials(
@@ -52,7 +54,8 @@ def run_trials(
     for layer, objective in objectives:
         trials[layer].calibrated = objective.samples > 0
         for method in methods[layer]:
-            quantized = quantize(objective, method, generator, rounds=0)
+            quantized = try_method(layer, objective, method, generator)
+            trials[layer].code_bytes[method] = coded_bytes(quantized.indices, method)
             decoded = quantized.decode(layer.columns)
             trials[layer].squared_errors[method] = objective.relative_error(decoded) ** 2
             if data and layer.name not in data.survey.read_directly:

@@ -1,6 +1,6 @@
 """The ways to store a layer."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
@@ -40,10 +40,33 @@ class PQ:
     def blocks(self, columns: int) -> int:
         return -(-columns // self.block)
 
+    def packed_bytes(self, rows: int, columns: int) -> int:
+        """Of the codes, before Huffman coding."""
+        return -(-rows * self.blocks(columns) * code_bits(self.centroids) // 8)
+
+    def float_bytes(self, rows: int) -> int:
+        """Of the codebook and the scales."""
+        return self.centroids * self.block * CODEBOOK_DTYPE.itemsize + rows * SCALE_DTYPE.itemsize
+
     def stored_bytes(self, rows: int, columns: int) -> int:
-        codes = -(-rows * self.blocks(columns) * code_bits(self.centroids) // 8)
-        codebook = self.centroids * self.block * CODEBOOK_DTYPE.itemsize
-        return codes + codebook + rows * SCALE_DTYPE.itemsize
+        return self.packed_bytes(rows, columns) + self.float_bytes(rows)
+
+
+@dataclass(frozen=True)
+class Shared(PQ):
+    """Weight sharing: each weight becomes one of 2**bits values. Pruned weights stay zero."""
+
+    block: int = field(default=1, init=False, repr=False)
+    centroids: int = field(default=16, init=False, repr=False)
+    bits: int = 4
+
+    def __post_init__(self) -> None:
+        if type(self.bits) is not int or not 1 <= self.bits <= 8:
+            raise ValueError(f"bits must be a whole number from 1 to 8, not {self.bits!r}")
+        object.__setattr__(self, "centroids", 1 << self.bits)
+
+    def __str__(self) -> str:
+        return f"Shared({self.bits})"
 
 
 @dataclass(frozen=True)

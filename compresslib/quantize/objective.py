@@ -26,6 +26,7 @@ class Objective:
     # Where a bias can take up the mean error: the mean input, and what it should map to.
     means: tuple[Tensor, Tensor] | None = None
     scarce: bool = False  # fewer rows than columns: most directions of the input went unseen
+    assumed: bool = False  # H is a guess, and no later layer will repair this one's errors
 
     def bias_shift(self, quantized: Tensor) -> Tensor:
         if self.means is None:

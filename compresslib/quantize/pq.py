@@ -1,5 +1,6 @@
 """Product quantization with error feedback: weight = scales[:, None] * codebook[indices]."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -11,8 +12,12 @@ from .kmeans import kmeans
 from .methods import CODEBOOK_DTYPE, PQ, SCALE_DTYPE
 from .objective import Objective, cholesky
 from .products import times
+from .pruning import improve_around_zeros
+from .scalar import scalar_kmeans, stretches
 
 _CONJUGATE_STEPS = 3
+_MOST_REGAIN = 1.05
+_SPARE_BITS = 0.02  # of each code, so that a codebook that has to shrink seldom does so twice
 
 
 @dataclass
@@ -54,6 +59,11 @@ def quantize_exactly(weight: Tensor, method: PQ) -> Quantized | None:
             return None
     codebook = points.new_empty(len(distinct), method.block)
     codebook[indices] = points + 0.0  # -0.0 and 0.0 share an entry
+    if method.block == 1 and (zero := (codebook == 0).nonzero()).numel():  # it goes first
+        codebook, indices = (
+            codebook.roll(-int(zero[0, 0]), 0),
+            (indices - zero[0, 0]) % len(codebook),
+        )
     return Quantized(indices.view(blocks.shape[:2]), codebook, weight.new_ones(len(weight)))
 
 
@@ -90,7 +100,12 @@ def sweep_blocks(target: Tensor, codebook: Tensor, segments: list[Segment]) -> T
 
 
 def _refit(
-    codebook: Tensor, indices: Tensor, target: Tensor, hessians: list[Tensor], row_weights: Tensor
+    codebook: Tensor,
+    indices: Tensor,
+    target: Tensor,
+    hessians: list[Tensor],
+    row_weights: Tensor,
+    keeps_first: bool,
 ) -> Tensor:
     """Conjugate-gradient steps toward the codebook that is best for these indices."""
     (count, block), blocks = codebook.shape, indices.shape[1]
@@ -108,6 +123,8 @@ def _refit(
     curvature = (usage.view(count, blocks) @ diagonal.flatten(1)).view(count, block, block)
     curvature.diagonal(dim1=1, dim2=2).add_(1e-6 * curvature.amax())
     inverse = torch.linalg.inv_ex(curvature).inverse
+    if keeps_first:
+        inverse[0] = 0
 
     residual = pull_back(target - F.embedding(indices, codebook).flatten(1))
     direction, previous = torch.zeros_like(codebook), codebook.new_ones(())
@@ -121,49 +138,117 @@ def _refit(
     return codebook
 
 
+class _Problem:
+    """A target with rows of about unit size, and with its blocks in the order of the sweep."""
+
+    def __init__(
+        self, objective: Objective, method: PQ, importance: Tensor | None, zeros: Tensor | None
+    ) -> None:
+        block, device = method.block, objective.target.device
+        kept = objective.target.shape[1] if zeros is None else (~zeros).sum(1).clamp_min(1)
+        self.norms = (objective.target.double().square().sum(1) / kept).sqrt().float()
+        blocks = _blocks(objective.target / self.norms.clamp_min(1e-30)[:, None], block)
+        weights = (self.norms / self.norms.max().clamp_min(1e-30)).square()
+        if importance is not None:
+            weights = weights * (importance / importance.max().clamp_min(1e-30))
+        self.row_weights = (weights / weights.mean().clamp_min(1e-30)).clamp_min(1e-4)
+
+        self.assumed = objective.assumed
+        self.segments = [Segment(h, objective.damping, block) for h in objective.hessians]
+        self.hessians = [segment.hessian for segment in self.segments]
+        order = torch.arange(blocks.shape[1], device=device)
+        self.block_metrics = torch.eye(block, device=device).expand(len(order), -1, -1)
+        if self.segments:
+            stride = len(self.segments[0].order)
+            order = torch.cat([part.order + i * stride for i, part in enumerate(self.segments)])
+            self.block_metrics = torch.cat([segment.block_metrics for segment in self.segments])
+            blocks = blocks[:, order]
+        self.blocks, self.target, self.inverse_order = blocks, blocks.flatten(1), order.argsort()
+        self.zeros = None if zeros is None else zeros[:, order]
+
+    def stretch_rows(self, table: Tensor) -> None:
+        survivors = self.target if self.zeros is None else self.target.masked_fill(self.zeros, 0)
+        factors = stretches(survivors, table)
+        self.norms, self.row_weights = self.norms * factors, self.row_weights * factors.square()
+        self.blocks = self.blocks / factors[:, None, None]
+        self.target = self.blocks.flatten(1)
+
+    def cluster(self, count: int, generator: Generator) -> Tensor:
+        traces = self.block_metrics.diagonal(dim1=1, dim2=2).sum(1)
+        points, weights = self.blocks.flatten(0, 1), (self.row_weights[:, None] * traces).flatten()
+        if points.shape[1] > 1:
+            return kmeans(points, weights, self.block_metrics.mean(0), count, generator)
+        if self.zeros is not None:
+            weights = weights.masked_fill(self.zeros.flatten(), 0)
+        return scalar_kmeans(points[:, 0], weights, count, with_zero=self.zeros is not None)
+
+    def _assign(self, codebook: Tensor, previous: Tensor | None) -> Tensor:
+        if self.segments:
+            indices = sweep_blocks(self.target, codebook, self.segments)
+        else:
+            indices = ops.assign(self.blocks, codebook)
+        if self.zeros is None:
+            return indices
+        starts = indices, ops.assign(self.blocks, codebook) if previous is None else previous
+        return improve_around_zeros(starts, self.target, self.zeros, codebook, self.hessians)
+
+    def solve(self, codebook: Tensor, rounds: int) -> tuple[Tensor, Tensor]:
+        indices, pruned = self._assign(codebook, None), self.zeros is not None
+        for refits in range(rounds if self.segments else 0):
+            if refits:
+                indices = self._assign(codebook, indices)
+            codebook = _refit(
+                codebook, indices, self.target, self.hessians, self.row_weights, pruned
+            )
+        return codebook, indices
+
+    def scales(self, codebook: Tensor, indices: Tensor) -> Tensor:
+        rows = F.embedding(indices, codebook).flatten(1)
+        weighted = times(rows, self.hessians)
+        match = (weighted * self.target).sum(1)
+        gains = match / (weighted * rows).sum(1).clamp_min(1e-30)
+        if self.assumed:
+            # Least squares shrinks the signal a little, which compounds with depth.
+            whole = (times(self.target, self.hessians) * self.target).sum(1)
+            gains *= (whole / (gains * match).clamp_min(1e-30)).clamp(1, _MOST_REGAIN)
+        return self.norms * gains
+
+
 def quantize(
     objective: Objective,
     method: PQ,
     generator: Generator,
     importance: Tensor | None = None,
     rounds: int = 4,
+    *,
+    zeros: Tensor | None = None,
+    excess_bits: Callable[[Tensor], float] | None = None,
 ) -> Quantized:
     """Quantize the target, which has at least as many blocks as `method` has centroids.
 
-    `importance` is how much an error in each row's output costs. Each of `rounds` is a sweep and a
-    refit of the codebook; 0 is a sweep alone. The results are rounded to storage precision.
+    The results are rounded to storage precision.
+
+    Args:
+        importance: How much an error in each row's output costs.
+        rounds: Each is a sweep and a refit of the codebook; 0 is a sweep alone.
+        zeros: With a block of 1, the weights that must be exactly zero.
+        excess_bits: Given indices, by how much each is too costly to store. While that is above
+            zero, fewer of the centroids are used.
     """
-    block = method.block
-    norms = objective.target.double().square().mean(1).sqrt().float()
-    blocks = _blocks(objective.target / norms.clamp_min(1e-30)[:, None], block)
-    row_weights = (norms / norms.max().clamp_min(1e-30)).square()
-    if importance is not None:
-        row_weights = row_weights * (importance / importance.max().clamp_min(1e-30))
-    row_weights = (row_weights / row_weights.mean().clamp_min(1e-30)).clamp_min(1e-4)
+    problem = _Problem(objective, method, importance, zeros)
+    codebook = problem.cluster(method.centroids, generator)
+    if method.block == 1:
+        problem.stretch_rows(codebook)
+        codebook = problem.cluster(method.centroids, generator)
 
-    segments = [Segment(hessian, objective.damping, block) for hessian in objective.hessians]
-    hessians = [segment.hessian for segment in segments]
-    order = torch.arange(blocks.shape[1], device=blocks.device)
-    block_metrics = torch.eye(block, device=blocks.device).expand(len(order), -1, -1)
-    if segments:
-        stride = len(segments[0].order)
-        order = torch.cat([segment.order + i * stride for i, segment in enumerate(segments)])
-        block_metrics = torch.cat([segment.block_metrics for segment in segments])
-        blocks = blocks[:, order]
-    weights = (row_weights[:, None] * block_metrics.diagonal(dim1=1, dim2=2).sum(1)).flatten()
-    target = blocks.flatten(1)
-    codebook = kmeans(
-        blocks.flatten(0, 1), weights, block_metrics.mean(0), method.centroids, generator
-    )
-
-    indices = sweep_blocks(target, codebook, segments) if segments else ops.assign(blocks, codebook)
-    for refits in range(rounds if segments else 0):
-        if refits:
-            indices = sweep_blocks(target, codebook, segments)
-        codebook = _refit(codebook, indices, target, hessians, row_weights)
+    codebook, indices = problem.solve(codebook, rounds)
+    while excess_bits and len(codebook) > 1:
+        if (excess := excess_bits(indices[:, problem.inverse_order])) <= 0:
+            break
+        fewer = max(1, int(len(codebook) * 2 ** -(excess + _SPARE_BITS)))
+        codebook, indices = problem.solve(problem.cluster(fewer, generator), rounds)
 
     codebook = codebook.to(CODEBOOK_DTYPE).float()
-    rows = F.embedding(indices, codebook).flatten(1)
-    weighted = times(rows, hessians)
-    gains = (weighted * target).sum(1) / (weighted * rows).sum(1).clamp_min(1e-30)
-    return Quantized(indices[:, order.argsort()], codebook, (norms * gains).to(SCALE_DTYPE).float())
+    scales = problem.scales(codebook, indices).to(SCALE_DTYPE).float()
+    unused = codebook[-1:].expand(method.centroids - len(codebook), -1)
+    return Quantized(indices[:, problem.inverse_order], torch.cat([codebook, unused]), scales)

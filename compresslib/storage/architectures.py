@@ -8,8 +8,34 @@ from typing import Any
 import torch
 from torch import nn
 
+from . import schema
+
 Facts = dict[str, Any]  # what a file says about its model as a whole
-_PREPROCESSING = ("input_size", "interpolation", "mean", "std", "crop_pct", "crop_mode")
+_FACTS = {
+    **dict.fromkeys(("samples", "offered"), int),
+    **dict.fromkeys(("dense", "origin"), str),
+    **dict.fromkeys(("architecture", "preprocessing"), dict),
+    "labels": list,
+}
+_ARCHITECTURE = {"library": str, "name": str, "classes": int}
+_PREPROCESSING = {
+    "input_size": list[int],
+    "interpolation": str,
+    "mean": list[float | int],
+    "std": list[float | int],
+    "crop_pct": float | int,
+    "crop_mode": str,
+}
+
+
+def check_facts(facts: Facts) -> None:
+    """For those read from a file."""
+    schema.check_known(facts, _FACTS)
+    if "architecture" in facts:
+        for key, hint in _ARCHITECTURE.items():
+            schema.check(facts["architecture"].get(key), hint, f"the architecture's {key}")
+    for key, value in facts.get("preprocessing", {}).items():
+        schema.check(value, _PREPROCESSING.get(key), f"the preprocessing's {key}")
 
 
 def require(module: str, extra: str = "vision") -> Any:

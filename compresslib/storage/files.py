@@ -1,6 +1,5 @@
 """Saving a model, and loading it into a skeleton."""
 
-import math
 import os
 from collections import OrderedDict
 from pathlib import Path
@@ -14,8 +13,9 @@ from ..nn.layer import CompressedLayer, Conv2dShell
 from ..nn.notes import set_note
 from ..nn.swap import adds_behaviour, compressed_type, replace, twin_of
 from ..quantize.methods import code_bits
-from . import architectures, bits, container
-from .manifest import Entry, Manifest, describe, dtype_named, plain_options, qualified
+from . import architectures, bits, container, huffman
+from .describe import describe, plain_options
+from .manifest import Entry, Manifest, dtype_named, qualified
 
 
 def _check_codes(indices: Tensor, layer: Any, name: str) -> None:
@@ -28,17 +28,22 @@ def _encode(entry: Entry, source: Tensor | CompressedLayer) -> Tensor:
     if isinstance(source, CompressedLayer):
         indices = source.indices()
         _check_codes(indices, source, entry.names[0])
+        if entry.group:
+            return huffman.encode(indices, int(entry.stored), entry.group)
         return bits.pack(indices, int(entry.stored))
+    source = source[:1] if entry.uniform else source
     values = torch.empty(source.numel(), dtype=dtype_named(str(entry.stored)))
     values.view(source.shape).copy_(source.detach())
     return values.view(torch.uint8)
 
 
 def _decode(entry: Entry, data: Tensor) -> Tensor:
+    if entry.group:
+        return huffman.decode(data, entry.count, int(entry.stored), entry.group).view(entry.shape)
     if isinstance(entry.stored, int):
-        return bits.unpack(data, math.prod(entry.shape), entry.stored).view(entry.shape)
-    values = torch.empty(math.prod(entry.shape), dtype=dtype_named(entry.stored))
-    values.view(torch.uint8).copy_(data)
+        return bits.unpack(data, entry.count, entry.stored).view(entry.shape)
+    values = torch.empty(entry.count, dtype=dtype_named(entry.stored))
+    values.view(torch.uint8).copy_(data.repeat(entry.count) if entry.uniform else data)
     tensor = values.view(entry.shape).to(dtype_named(entry.dtype))
     return tensor.contiguous(memory_format=torch.channels_last) if entry.channels_last else tensor
 

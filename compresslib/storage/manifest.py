@@ -7,14 +7,17 @@ from dataclasses import asdict, dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor, nn
 
-from ..nn.layer import CompressedLayer, Conv2dShell
-from ..nn.notes import Note, note_of
-from ..quantize.methods import PQ, Binary, code_bits
+from ..nn.notes import Note
+from ..quantize.methods import PQ, Binary
+from . import schema
+from .architectures import check_facts
 from .bits import packed_bytes
+from .huffman import WIDEST_SYMBOL
 
+VERSION = 3
 _MOST_BYTES = 64 << 20  # of JSON
+_MOST_DIMENSIONS, _MOST_ELEMENTS = 64, 1 << 48
 _SETTINGS = {
     "codebook": dict.fromkeys(("block", "centroids"), int),
     "binary": dict.fromkeys(("activations", "stochastic", "centre", "frozen"), bool),
@@ -25,13 +28,13 @@ def qualified(module: str, name: str) -> str:
     return f"{module}.{name}" if module else name
 
 
-def _dtype_name(dtype: torch.dtype) -> str:
+def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
 def dtype_named(name: str) -> torch.dtype:
     dtype = vars(torch).get(name)
-    if not isinstance(dtype, torch.dtype):
+    if not isinstance(dtype, torch.dtype) or name.startswith(("qint", "quint")):
         raise ValueError(f"{name!r} is not a dtype")
     return dtype
 
@@ -46,17 +49,49 @@ class Entry:
     stored: str | int  # a dtype, or the bits of each code
     channels_last: bool = False
     resident_bytes: int = 0  # of codes in memory, where kernels choose the layout
+    group: int = 0  # codes in each Huffman symbol; 0 where they are bit-packed
+    coded_bytes: int = 0  # of the Huffman table and stream
+    uniform: bool = False  # one value stands for all
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.shape)
 
     @property
     def memory_bytes(self) -> int:
-        return self.resident_bytes or math.prod(self.shape) * dtype_named(self.dtype).itemsize
+        return self.resident_bytes or self.count * dtype_named(self.dtype).itemsize
+
+    @property
+    def uncoded_bytes(self) -> int:
+        """What it would take without Huffman coding."""
+        if isinstance(self.stored, int):
+            return packed_bytes(self.count, self.stored)
+        return (1 if self.uniform else self.count) * dtype_named(self.stored).itemsize
 
     @property
     def stored_bytes(self) -> int:
-        count = math.prod(self.shape)
+        return self.coded_bytes if self.group else self.uncoded_bytes
+
+    def check(self) -> None:
+        if not self.names:
+            raise ValueError("a tensor has no name")
+        name, dtype = self.names[0], dtype_named(self.dtype)
+        sizes = self.shape[: _MOST_DIMENSIONS + 1]
+        if len(sizes) > _MOST_DIMENSIONS or math.prod(filter(None, sizes)) > _MOST_ELEMENTS:
+            raise ValueError(f"{name!r} claims the shape {sizes}, which is beyond the limits")
         if isinstance(self.stored, int):
-            return packed_bytes(count, self.stored)
-        return count * dtype_named(self.stored).itemsize
+            valid = len(self.shape) == 2 and 0 < self.stored * max(1, self.group) <= WIDEST_SYMBOL
+        else:
+            narrowed = dtype_named(self.stored) in (torch.float16, torch.bfloat16)
+            valid = self.stored == self.dtype or (narrowed and dtype.is_floating_point)
+            valid &= not self.group and (len(self.shape) == 4 or not self.channels_last)
+        if self.uniform:
+            valid &= len(self.shape) == 1 and name.rpartition(".")[2] == "scales"
+        if not valid or bool(self.group) != bool(self.coded_bytes):
+            raise ValueError(f"no tensor is stored as {self}")
+        # Each symbol takes a bit or more.
+        if self.group and self.count > 8 * self.coded_bytes * self.group:
+            raise ValueError(f"{name!r} claims the shape {sizes} in only {self.coded_bytes} bytes")
 
 
 @dataclass
@@ -76,23 +111,39 @@ class LayerSpec:
         return Binary(self.settings["activations"], self.settings["stochastic"])
 
     def encode(self) -> dict[str, Any]:
-        fields = {"kind": self.kind, "options": self.options, **self.settings}
-        if self.representation != "codebook":  # which is all that version 1 knows
-            fields["representation"] = self.representation
-        return fields | {"weights": self.weights}
+        fields = asdict(self)
+        return fields.pop("settings") | fields
 
     @classmethod
     def decode(
         cls,
-        kind: str,
-        options: dict[str, Any],
-        weights: int,
-        representation: str = "codebook",
+        kind: Any,
+        options: Any,
+        weights: Any,
+        representation: Any = "codebook",
         **settings: Any,
     ) -> "LayerSpec":
         if {name: type(value) for name, value in settings.items()} != _SETTINGS.get(representation):
             raise ValueError(f"no {representation!r} layer has the settings {settings}")
-        return cls(kind, options, representation, settings, weights)
+        fields = {"kind": kind, "options": options, "weights": weights, "settings": settings}
+        spec = schema.build(cls, fields | {"representation": representation})
+        _ = spec.method  # which checks the ranges
+        return spec
+
+
+def _note(precision: dict[str, str], **fields: Any) -> Note:
+    dtypes = {name: dtype_named(dtype) for name, dtype in precision.items()}
+    if not {*dtypes.values()} <= {torch.float16, torch.bfloat16}:
+        raise ValueError(f"tensors are not rounded to {precision}")
+    return schema.build(Note, fields | {"precision": dtypes})
+
+
+def _inflated(data: bytes) -> bytes:
+    inflater = zlib.decompressobj()
+    text = inflater.decompress(data, _MOST_BYTES)
+    if not inflater.eof or inflater.unused_data:
+        raise ValueError(f"it is not one zlib stream of under {_MOST_BYTES >> 20} MiB")
+    return text
 
 
 @dataclass
@@ -108,80 +159,42 @@ class Manifest:
         """What the root's note says about the model as a whole."""
         return self.notes.get("", Note()).model
 
-    @property
-    def version(self) -> int:
-        """The earliest version of the format that can hold it, so that most releases open it."""
-        return 2 if any(spec.representation == "binary" for spec in self.layers.values()) else 1
-
     def encode(self) -> bytes:
         content = asdict(self)
         content["layers"] = {name: spec.encode() for name, spec in self.layers.items()}
         for note in content["notes"].values():
-            note["precision"] = {name: _dtype_name(d) for name, d in note["precision"].items()}
-        return zlib.compress(json.dumps(content, separators=(",", ":")).encode(), 9)
+            note["precision"] = {name: dtype_name(d) for name, d in note["precision"].items()}
+        text = json.dumps(content, separators=(",", ":")).encode()
+        if len(text) >= _MOST_BYTES:
+            raise ValueError(f"the model's description is beyond {_MOST_BYTES >> 20} MiB")
+        return zlib.compress(text, 9)
 
     @classmethod
-    def decode(cls, data: bytes) -> "Manifest":
-        content = json.loads(zlib.decompressobj().decompress(data, _MOST_BYTES))
-        for note in content["notes"].values():
-            note["precision"] = {name: dtype_named(d) for name, d in note["precision"].items()}
-        return cls(
-            [Entry(**entry) for entry in content["tensors"]],
-            {name: LayerSpec.decode(**spec) for name, spec in content["layers"].items()},
-            {name: Note(**note) for name, note in content["notes"].items()},
-            dict(content["training"]),
-        )
-
-
-def plain_options(options: dict[str, Any]) -> dict[str, Any]:
-    """Constructor arguments as JSON gives them back."""
-    plain: dict[str, Any] = json.loads(json.dumps(options, default=int))
-    return plain
-
-
-def describe(model: nn.Module) -> tuple[Manifest, list[Tensor | CompressedLayer]]:
-    """The model's manifest, and for each entry its tensor, or the layer whose codes it is."""
-    manifest = Manifest()
-    owners: dict[int, CompressedLayer] = {}
-    precision: dict[int, torch.dtype] = {}
-    for name, module in model.named_modules():
-        if not name or module.training != model.get_submodule(name.rpartition(".")[0]).training:
-            manifest.training[name] = module.training
-        if note := note_of(module):
-            manifest.notes[name] = note
-            precision |= {id(getattr(module, key)): d for key, d in note.precision.items()}
-        if isinstance(module, CompressedLayer):
-            manifest.layers[name] = LayerSpec(
-                module.dense_type.__name__,
-                plain_options(module.options_of(module)),
-                module.representation,
-                module.settings,
-                module.rows * module.columns,
+    def decode(cls, data: bytes, version: int = VERSION) -> "Manifest":
+        """Raises ValueError unless every value has the right type and is within the limits."""
+        try:
+            content = json.loads(_inflated(data).decode())
+            manifest = cls(
+                [schema.build(Entry, entry) for entry in content["tensors"]],
+                {name: LayerSpec.decode(**spec) for name, spec in content["layers"].items()},
+                {name: _note(**note) for name, note in content["notes"].items()},
+                content["training"],
             )
-            if module.coding:
-                owners[id(getattr(module, module.coding.name))] = module
+        except (TypeError, KeyError, AttributeError, RecursionError, zlib.error) as error:
+            raise ValueError(f"{type(error).__name__}: {error}") from None
+        manifest._check(version)
+        return manifest
 
-    entries: dict[int, Entry] = {}
-    sources: list[Tensor | CompressedLayer] = []
-    for name, tensor in model.state_dict(keep_vars=True).items():
-        if not isinstance(tensor, Tensor) or tensor.layout != torch.strided or tensor.is_quantized:
-            raise TypeError(f"cannot store {name!r}: a file holds ordinary dense tensors alone")
-        if id(tensor) in entries:
-            entries[id(tensor)].names.append(name)
-            continue
-        dtype = _dtype_name(tensor.dtype)
-        entry = Entry([name], list(tensor.shape), dtype, dtype)
-        if (layer := owners.get(id(tensor))) and layer.coding:
-            entry.shape, entry.stored = list(layer.coding.shape), code_bits(layer.coding.levels)
-            entry.resident_bytes = tensor.nbytes
-            entry.channels_last = isinstance(layer, Conv2dShell) and layer.channels_last
-        else:
-            narrow = precision.get(id(tensor))
-            if narrow and not tensor.is_meta and torch.equal(tensor.to(narrow).to(tensor), tensor):
-                entry.stored = _dtype_name(narrow)
-            in_place = tensor.is_contiguous(memory_format=torch.channels_last)
-            entry.channels_last = in_place and not tensor.is_contiguous()
-        entries[id(tensor)] = entry
-        sources.append(layer or tensor)
-    manifest.tensors = list(entries.values())
-    return manifest, sources
+    def _check(self, version: int) -> None:
+        schema.check(self.training, dict[str, bool], "training")
+        check_facts(self.facts)
+        for entry in self.tensors:
+            entry.check()
+        names = [name for entry in self.tensors for name in entry.names]
+        if len(set(names)) < len(names):
+            raise ValueError("two tensors have the same name")
+        # Before version 3 the checksum left out the header, so the content vouches for it.
+        binary = any(spec.representation == "binary" for spec in self.layers.values())
+        newer = any(entry.group or entry.uniform for entry in self.tensors)
+        if version < 3 and (version != 1 + binary or newer):
+            raise ValueError(f"it is not of version '{version}', as the header claims")

@@ -89,16 +89,16 @@ def test_bits_go_to_the_layer_that_matters(device):
             return self.loud(x) + 0.05 * self.quiet(x)
 
     found = layers(cl.compress(Lopsided().to(device), torch.randn(1000, 128), ratio=10))
-    assert found["loud"].file_bytes > 3 * found["quiet"].file_bytes
+    assert found["loud"].file_bytes > 2.5 * found["quiet"].file_bytes
 
 
 def test_plan_foretells_compress():
     model, data = trained_convnet(), images()
     planned, actual = cl.plan(model, data, ratio=7), cl.report(cl.compress(model, data, ratio=7))
-    assert [(row.method, row.file_bytes) for row in planned.layers] == [
-        (row.method, row.file_bytes) for row in actual.layers
+    assert [(row.method, row.uncoded_bytes) for row in planned.layers] == [
+        (row.method, row.uncoded_bytes) for row in actual.layers
     ]
-    assert abs(planned.file_bytes - actual.file_bytes) < 64
+    assert planned.file_bytes == pytest.approx(actual.file_bytes, 0.02)
 
 
 def test_the_source_is_untouched_and_its_modes_carry_over():

@@ -146,7 +146,7 @@ def test_a_bare_layer_and_its_payload(path):
     assert 384 << 10 < path.stat().st_size < 387 << 10
     assert torch.equal(cl.load(path, nn.Linear(1024, 1024, bias=False)).weight, layer.weight)
     with safe_open(path, "pt") as file:
-        assert file.metadata() == {"compresslib": "1"}
+        assert file.metadata() == {"compresslib": "3"}
 
 
 def test_a_version_1_file_opens():
