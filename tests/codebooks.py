@@ -9,7 +9,7 @@ from compresslib.ops import codebook_gradient, codebook_linear, pack_codes
 
 TOLERANCE = {torch.float32: 3e-4, torch.float16: 2e-3, torch.bfloat16: 1.6e-2}
 DTYPES = list(TOLERANCE)
-KERNELS = ["table", "fused", "library"]
+KERNELS = ["table", "fused", "library", "tiled"]
 # Each width of code, each way of cutting a unit into pieces, and tables too large to replicate.
 FORMATS = [
     *[(1, 2), (1, 3), (1, 16), (1, 64), (2, 256), (2, 1024), (3, 8), (3, 100), (4, 256), (4, 4096)],

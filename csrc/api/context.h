@@ -8,6 +8,9 @@ namespace compresslib {
 
 enum class Dtype { float32, float16, bfloat16 };
 
+constexpr int64_t ceil_div(int64_t value, int64_t step) { return (value + step - 1) / step; }
+constexpr int64_t round_up(int64_t value, int64_t step) { return ceil_div(value, step) * step; }
+
 class Context {
  public:
   int device = 0;
@@ -17,7 +20,14 @@ class Context {
   // Not for use inside parallel_for.
   template <class T>
   T* scratch(int64_t count) {
-    return static_cast<T*>(allocate(count * static_cast<int64_t>(sizeof(T))));
+    const int64_t bytes = count * static_cast<int64_t>(sizeof(T));
+#ifndef __SANITIZE_ADDRESS__  // which sees the ends of separate blocks only
+    if (bytes < spare_bytes_) {
+      spare_bytes_ -= round_up(bytes, 64);
+      return reinterpret_cast<T*>(spare_ + spare_bytes_);
+    }
+#endif
+    return static_cast<T*>(allocate(bytes));
   }
 
   // Frees all that `scratch` has given. For the CPU, where the work is done when a kernel returns.
@@ -26,9 +36,10 @@ class Context {
  protected:
   ~Context() = default;
   virtual void* allocate(int64_t bytes) = 0;
-};
 
-constexpr int64_t ceil_div(int64_t value, int64_t step) { return (value + step - 1) / step; }
-constexpr int64_t round_up(int64_t value, int64_t step) { return ceil_div(value, step) * step; }
+  // Memory at hand, which is given out from its end. An allocation costs as much as a small kernel.
+  char* spare_ = nullptr;
+  int64_t spare_bytes_ = 0;
+};
 
 }  // namespace compresslib

@@ -14,6 +14,7 @@ using simd::Floats;
 using simd::Ints;
 using simd::keep_in_register;
 using simd::kLanes;
+using simd::lane_numbers;
 using simd::Words;
 
 // A tile of results fills half the registers: kTileRows rows of a strip of outputs.
@@ -23,22 +24,10 @@ constexpr int kStripVectors = kLanes == 16 ? 4 : 2;
 // Less work than this many vector instructions is not worth waking another thread for.
 constexpr int64_t kGrain = 1 << 14;
 
-inline Ints lane_numbers() {
-  return []<int... Lane>(std::integer_sequence<int, Lane...>) {
-    return Ints{Lane...};
-  }(std::make_integer_sequence<int, kLanes>{});
-}
-
 // At most `count` values from `index` on, and zeros after them.
 template <class Format>
 [[gnu::always_inline]] inline Floats load(Format, const void* data, int64_t index, int64_t count) {
   const auto* source = static_cast<const typename Format::Bits*>(data) + index;
-  if (count >= kLanes) [[likely]]
-    return simd::load_as<Format>(source, kLanes);
-#if defined(__AVX2__) && !defined(__AVX512F__)
-  if constexpr (sizeof(*source) == 4)
-    return _mm256_maskload_ps(source, __m256i(lane_numbers() < int(count)));
-#endif
   return simd::load_as<Format>(source, std::max<int64_t>(count, 0));
 }
 

@@ -50,6 +50,16 @@ inline Bytes repeat_16(const uint8_t* bytes) {
 #endif
 }
 
+// Within each 16 bytes, the elements of one half of `a` and of `b` in turns.
+template <int Half, class Vector>
+Vector interleave(Vector a, Vector b) {
+  constexpr int kCount = sizeof(a) / sizeof(a[0]), kRun = 16 / sizeof(a[0]);
+  return [&]<int... I>(std::integer_sequence<int, I...>) {
+    return __builtin_shuffle(
+        a, b, Vector{(I / kRun * kRun + (Half * kRun + I % kRun) / 2 + I % 2 * kCount)...});
+  }(std::make_integer_sequence<int, kCount>{});
+}
+
 // Stops the compiler from regrouping sums or repeating loads, until a tile no longer fits.
 [[gnu::always_inline]] inline void keep_in_register([[maybe_unused]] auto& vector) {
 #ifdef __SSE2__

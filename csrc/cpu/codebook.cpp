@@ -4,51 +4,10 @@
 #include <numeric>
 #include <utility>
 
+#include "cpu/codebook_bands.h"
+
 namespace compresslib::codebook {
 namespace {
-
-// Rows that are decoded together, so that a line of codes is fetched less often.
-constexpr int kBandRows = 4;
-
-template <int Width>
-struct VectorOf {
-  typedef float Type __attribute__((vector_size(4 * Width), aligned(4), may_alias));
-};
-
-template <>
-struct VectorOf<1> {
-  using Type = float;
-};
-
-// A unit moves as whole vectors, which may run past its end and into the next unit.
-int vector_width(const Weight& weight) {
-  return std::min<int>(kLanes, std::bit_ceil<unsigned>(weight.unit_columns));
-}
-
-// The distance between the float32 rows of a band, with room for the last unit to run over.
-int64_t band_pitch(const Weight& weight) {
-  return round_up(int64_t{weight.units} * weight.unit_columns + kLanes, 32) + 16;
-}
-
-template <int Width, class Code>
-void decode_band(const Weight& weight, const Entries entries, const Code* codes,
-                 const float* scales, float* band) {
-  using Vector = typename VectorOf<Width>::Type;
-  const int64_t pitch = band_pitch(weight);
-  const int units = weight.units, unit_columns = weight.unit_columns;
-  float row_scales[kBandRows];
-  std::copy_n(scales, kBandRows, row_scales);
-  for (int unit = 0; unit < units; ++unit, codes += kTileRows, band += unit_columns) {
-#pragma GCC unroll 4
-    for (int row = 0; row < kBandRows; ++row) {
-      const float* entry = entries.values + entries.index(codes[row]) * entries.pitch;
-      for (int column = 0; column < (Width < kLanes ? 1 : unit_columns); column += Width) {
-        *reinterpret_cast<Vector*>(band + row * pitch + column) =
-            *reinterpret_cast<const Vector*>(entry + column) * row_scales[row];
-      }
-    }
-  }
-}
 
 void deal_in_three(const float* __restrict values, int64_t count, float* __restrict first,
                    float* __restrict second, float* __restrict third) {
@@ -109,10 +68,6 @@ void add_band(const Weight& weight, const Entries entries, const Code* codes, co
     dots[row] = std::accumulate(lanes[row], lanes[row] + Width, 0.f);
 }
 
-int rows_in_band(const Weight& weight, int64_t first_row) {
-  return std::min<int64_t>(kBandRows, weight.rows - first_row);
-}
-
 }  // namespace
 
 void widen(Dtype dtype, const void* array, int64_t first, int64_t count, float* floats) {
@@ -144,13 +99,26 @@ Entries::Entries(Context& context, const Weight& weight, int width)
       values(as_floats(context, weight.dtype, weight.codebook, weight.centroids * weight.block)) {
   const bool aligned = reinterpret_cast<uintptr_t>(values) % 64 == 0;
   if (pitch == weight.block && count == weight.centroids && aligned) return;
-  float* padded = context.scratch<float>(int64_t{count} * pitch);
-  std::fill_n(padded, count * pitch, 0.f);
-  for (int entry = 0; entry < count; ++entry) {
-    for (int place = 0; place < weight.codes_per_unit; ++place) {
-      simd::widen_run<simd::Single>(values + weight.centroid(entry, place) * weight.block,
-                                    weight.block, padded + entry * pitch + place * weight.block);
+  // Each copy runs over with zeros, into the padding and into what the next copy writes.
+  const auto copy = simd::widen_vectors<simd::Single>;
+  const int64_t block = weight.block, floats = int64_t{count} * pitch;
+  float* padded = context.scratch<float>(floats + kLanes);
+  if (weight.codes_per_unit > 1) {
+    const int64_t half = weight.unit_columns / 2;
+    float* halves = context.scratch<float>(16 * half + kLanes);
+    for (int entry = 0; entry < 16; ++entry) {
+      for (int place = 0; place < weight.codes_per_unit / 2; ++place)
+        copy(values + weight.centroid(entry, place) * block, block,
+             halves + entry * half + place * block);
     }
+    std::fill_n(padded, floats, 0.f);
+    for (int64_t entry = 0; entry < 256; ++entry) {
+      copy(halves + entry % 16 * half, half, padded + entry * pitch);
+      copy(halves + entry / 16 * half, half, padded + entry * pitch + half);
+    }
+  } else {
+    for (int64_t entry = 0; entry < count; ++entry)
+      copy(values + weight.centroid(entry, 0) * block, block, padded + entry * pitch);
   }
   values = padded;
 }
@@ -160,14 +128,28 @@ Finish::Finish(Context& context, const Product& product) {
   const int64_t rows = weight.tiles() * kTileRows + kLanes;
   scales = context.scratch<float>(2 * rows);
   bias = scales + rows;
-  std::fill_n(scales, 2 * rows, 0.f);
   widen(weight.dtype, weight.scales, 0, weight.rows, scales);
   if (product.bias) widen(weight.dtype, product.bias, 0, weight.rows, bias);
+  std::fill(scales + weight.rows, bias, 0.f);
+  std::fill(product.bias ? bias + weight.rows : bias, bias + rows, 0.f);
+}
+
+void decode_band(const Weight& weight, const Entries& entries, int64_t first_row, float* band) {
+  const int rows = rows_in_band(weight, first_row);
+  float scales[kBandRows] = {};
+  widen(weight.dtype, weight.scales, first_row, rows, scales);
+  with_codes(weight, [&](const auto* codes) {
+    with_width(vector_width(weight), [&](auto width) {
+      with_width<kBandRows>(std::bit_ceil<unsigned>(rows), [&](auto rows) {
+        decode_rows<width(), rows()>(weight, entries, codes + weight.offset(first_row, 0), scales,
+                                     band);
+      });
+    });
+  });
 }
 
 void decode(Context& context, const Weight& weight, int taps, void* dense) {
-  const int width = vector_width(weight);
-  const Entries entries(context, weight, width);
+  const Entries entries(context, weight, vector_width(weight));
   const int64_t bands = ceil_div(weight.rows, kBandRows), pitch = band_pitch(weight);
   const int workers = worker_count(bands, 0.5 * weight.rows * weight.columns);
   float* buffers = context.scratch<float>(workers * (kBandRows + 1) * pitch);
@@ -175,15 +157,8 @@ void decode(Context& context, const Weight& weight, int taps, void* dense) {
     float* band = buffers + worker * (kBandRows + 1) * pitch;
     float* spare = band + kBandRows * pitch;
     for (int64_t first = begin * kBandRows; first < end * kBandRows; first += kBandRows) {
-      const int rows = rows_in_band(weight, first);
-      float scales[kBandRows] = {};
-      widen(weight.dtype, weight.scales, first, rows, scales);
-      with_codes(weight, [&](const auto* codes) {
-        with_width(width, [&](auto width) {
-          decode_band<width()>(weight, entries, codes + weight.offset(first, 0), scales, band);
-        });
-      });
-      for (int row = 0; row < rows; ++row) {
+      decode_band(weight, entries, first, band);
+      for (int row = 0; row < rows_in_band(weight, first); ++row) {
         const float* values = transpose_row(band + row * pitch, weight.columns / taps, taps, spare);
         narrow(weight.dtype, values, weight.columns, dense, (first + row) * weight.columns);
       }

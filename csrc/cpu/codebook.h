@@ -44,6 +44,13 @@ struct Finish {
     return simd::fma(sums, simd::splat(scales[index]), simd::splat(bias[index]));
   }
 
+  // Writes the outputs of `count` rows from `first` on. Whole vectors of their sums are read.
+  template <class Format>
+  void write(int64_t first, int64_t count, const float* sums, Format::Bits* target) const {
+    for (int64_t row = 0; row < count; row += kLanes)
+      simd::store_as<Format>(target + row, rows(first + row, simd::load(sums + row)), count - row);
+  }
+
   float *scales, *bias;
 };
 
@@ -57,10 +64,13 @@ void share_out(int workers, int64_t count, const Body& body) {
   });
 }
 
+// Of handing work to other threads and waiting for them.
+constexpr double kForkCycles = 12000;
+
 // As many as have a task each, and enough work to pay for waking a thread.
 inline int worker_count(int64_t tasks, double cycles) {
-  constexpr double kCyclesToPay = 20000;
-  return std::max(1., std::min({double(thread_count()), double(tasks), cycles / kCyclesToPay}));
+  const double most = std::min<double>(tasks, cycles / (1.25 * kForkCycles));
+  return most < 2 ? 1 : std::min<double>(thread_count(), most);
 }
 
 // Calls body with a std::integral_constant of `width`, a power of two up to kLanes.
@@ -79,20 +89,17 @@ void with_codes(const Weight& weight, const Body& body) {
   body(static_cast<const uint8_t*>(weight.codes));
 }
 
-// Scales a sample's sums for `count` rows in place, adds the bias, and writes them out.
-inline void write_outputs(const Product& product, const float* scales, const float* bias,
-                          int64_t sample, int64_t first_row, int64_t count, float* sums) {
-  for (int64_t row = 0; row < count; ++row) {
-    sums[row] = sums[row] * scales[first_row + row] + (bias ? bias[first_row + row] : 0.f);
-  }
-  narrow(product.weight.dtype, sums, count, product.output,
-         sample * product.weight.rows + first_row);
-}
-
 // Tables for one sample at a time: the cycles on one core, infinite where they cannot serve.
 double table_cycles(const Product&);
 
 // False if a value is not finite, or if the rounding to integers would show in many outputs.
 bool multiply_by_table(Context&, const Product&);
+
+// Path::tiled and Path::narrow: the cycles with all threads at work, infinite where they cannot
+// serve.
+double tiled_cycles(const Product&, const Convolution&);
+void multiply_tiled(Context&, const Product&, const Convolution&);
+double narrow_cycles(const Product&, const Convolution&);
+void multiply_narrow(Context&, const Product&);
 
 }  // namespace compresslib::codebook

@@ -7,14 +7,18 @@
 namespace compresslib::codebook {
 
 struct Paired : Fused<1> {
-  static bool serves(const Weight& weight) {
+  static bool available(Dtype dtype) {
 #ifdef __AVX512F__
     // Intel's processors run the instruction at half the rate of a plain multiply-add.
-    return weight.dtype == Dtype::bfloat16 && weight.unit_columns > 1 &&
-           __builtin_cpu_supports("avx512bf16") && __builtin_cpu_is("amd");
+    return dtype == Dtype::bfloat16 && __builtin_cpu_supports("avx512bf16") &&
+           __builtin_cpu_is("amd");
 #else
     return false;
 #endif
+  }
+
+  static bool serves(const Weight& weight) {
+    return weight.unit_columns > 1 && available(weight.dtype);
   }
 
   static int pairs(const Weight& weight) { return ceil_div(weight.unit_columns, 2); }

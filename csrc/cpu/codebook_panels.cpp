@@ -127,7 +127,7 @@ class Worker {
     strip_.locate(first_sample_ + done, count, windows);
     std::fill(windows + count, windows + kLanes, windows[0]);
     const int64_t channel_pitch = int64_t{convolution_.taps()} * pitch();
-    for_each_tap([&](int tap, int64_t offset) {
+    shared_.strip.for_each_tap([&](int tap, int64_t offset) {
       offset += first_channel_;
       float* target = panel_ + int64_t{tap} * pitch() + done;
       for (int channel = 0; channel < channels; channel += 4, offset += 4) {
@@ -144,13 +144,14 @@ class Worker {
     simd::with_format(weight_.dtype, [&]<class Format>(Format) {
       const auto* input = static_cast<const Format::Bits*>(shared_.product.input);
       const int64_t area = convolution_.output_area(), columns = weight_.columns, stride = pitch();
-      for_each_image([&](int64_t image, int pixel, int done, int count) {
-        const auto* source =
-            input + (image * convolution_.all_channels() + first_channel_) * area + pixel;
-        for (int64_t column = 0; column < columns; ++column, source += area) {
-          simd::widen_run<Format>(source, count, panel_ + column * stride + done);
-        }
-      });
+      for_each_image(
+          convolution_, first_sample_, count_, [&](int64_t image, int pixel, int done, int count) {
+            const auto* source =
+                input + (image * convolution_.all_channels() + first_channel_) * area + pixel;
+            for (int64_t column = 0; column < columns; ++column, source += area) {
+              simd::widen_run<Format>(source, count, panel_ + column * stride + done);
+            }
+          });
     });
   }
 
@@ -179,35 +180,12 @@ class Worker {
     window += first_channel_;
     const int taps = convolution_.taps(), channels = convolution_.channels;
     if (taps == 1) return window;
-    for_each_tap([&](int tap, int64_t offset) {
+    shared_.strip.for_each_tap([&](int tap, int64_t offset) {
       for (int channel = 0; channel < channels; ++channel) {
         window_[channel * taps + tap] = window[offset + channel];
       }
     });
     return window_;
-  }
-
-  // Calls body(tap, its offset in a window of the strip).
-  template <class Body>
-  void for_each_tap(const Body& body) const {
-    const Axis &y = convolution_.y, &x = convolution_.x;
-    for (int down = 0; down < y.kernel; ++down) {
-      for (int across = 0; across < x.kernel; ++across) {
-        body(down * x.kernel + across, down * y.dilation * shared_.strip.row_pitch +
-                                           across * x.dilation * shared_.strip.pixel_pitch);
-      }
-    }
-  }
-
-  // Calls body(image, first pixel, samples before, samples) for each image in the panel.
-  template <class Body>
-  void for_each_image(const Body& body) const {
-    const int area = convolution_.output_area();
-    for (int done = 0, count; done < count_; done += count) {
-      const int pixel = (first_sample_ + done) % area;
-      count = std::min(count_ - done, area - pixel);
-      body((first_sample_ + done) / area, pixel, done, count);
-    }
   }
 
   void multiply(Range rows) {
@@ -261,16 +239,17 @@ class Worker {
         sums[sample] = std::reduce(sums + sample * kWidth, sums + (sample + 1) * kWidth);
       }
     }
-    for_each_image([&](int64_t image, int pixel, int done, int count) {
-      const float* sums = sums_ + done;
-      auto* target = output + (image * weight_.rows + rows.first) * area + pixel;
-      for (int64_t row = rows.first; row < rows.end; ++row, sums += stride, target += area) {
-        for (int i = 0; i < count; i += kLanes) {
-          const Floats values = simd::load_as<simd::Single>(sums + i, count - i);
-          simd::store_as<Format>(target + i, finish.row(row, values), count - i);
-        }
-      }
-    });
+    for_each_image(
+        convolution_, first_sample_, count_, [&](int64_t image, int pixel, int done, int count) {
+          const float* sums = sums_ + done;
+          auto* target = output + (image * weight_.rows + rows.first) * area + pixel;
+          for (int64_t row = rows.first; row < rows.end; ++row, sums += stride, target += area) {
+            for (int i = 0; i < count; i += kLanes) {
+              const Floats values = simd::load_as<simd::Single>(sums + i, count - i);
+              simd::store_as<Format>(target + i, finish.row(row, values), count - i);
+            }
+          }
+        });
   }
 
   const Shared& shared_;

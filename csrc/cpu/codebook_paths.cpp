@@ -25,7 +25,10 @@ double library_rate(Dtype dtype, bool convolution) {
 #endif
 }
 
-double shared_out(double cycles) { return cycles / worker_count(INT32_MAX, cycles); }
+double shared_out(double cycles) {
+  const int workers = worker_count(INT32_MAX, cycles);
+  return workers > 1 ? kForkCycles + cycles / workers : cycles;
+}
 
 // The share of a window's taps that meet the image. Torch skips the others, and ours do not.
 double inside(const Axis& axis) {
@@ -37,17 +40,6 @@ double inside(const Axis& axis) {
     taps += std::max(0., end - first);
   }
   return taps / axis.kernel / axis.outputs;
-}
-
-// Wide images and dilated windows need long strips. Together they may take as much memory as the
-// dense convolution does.
-bool strips_fit(const Product& product, const Convolution& convolution) {
-  const StripLayout strip(convolution, kLanes);
-  const double rows = product.weight.rows;
-  const double dense = rows * (product.batch + product.weight.columns) +
-                       double(convolution.images) * convolution.all_channels() *
-                           convolution.y.size * convolution.x.size;
-  return double(strip.rows) * strip.row_pitch <= std::max<double>(1 << 20, dense / thread_count());
 }
 
 double library_cycles(const Product& product, const Convolution* convolution) {
@@ -63,13 +55,18 @@ double library_cycles(const Product& product, const Convolution* convolution) {
   if (convolution && convolution->y.dilation + convolution->x.dilation > 2) {
     uses *= inside(convolution->y) * inside(convolution->x);
   }
+  // Torch has the outputs in the lanes, filled or not.
+  if (!convolution || convolution->groups == 1)
+    uses *= double(round_up(weight.rows, kLanes)) / weight.rows;
   double cycles = values * (2.5 + std::max(1., uses / library_rate(weight.dtype, convolution)));
   cycles += touching(outputs, 32 << 20) + touching(values, 32 << 20) / 4;
-  if (!convolution) return 10000 + shared_out(cycles);
+  // Its matrix product copies the input into panels, and starts from a copy of the bias.
+  if (!convolution)
+    return 30000 + shared_out(cycles + 0.5 * (outputs + double(product.batch) * weight.columns));
   // Torch's convolution copies the weight again, and a planar input and output.
   cycles += 0.5 * values + touching(values, 4 << 20);
-  if (!convolution->channels_last)
-    cycles += outputs + double(product.batch) * convolution->all_channels();
+  const double traffic = outputs + double(product.batch) * convolution->all_channels();
+  cycles += (convolution->channels_last ? 0.2 : 1) * traffic;
   return 100000 + shared_out(cycles);
 }
 
@@ -80,17 +77,45 @@ double one_by_one_cycles(const Product& product, const Convolution& convolution)
   return convolution.is_linear() ? shared_out(table_cycles(product)) : INFINITY;
 }
 
-Path quickest(const Product& product, const Convolution& convolution, double by_library) {
-  const double fused = Panels(product, convolution, Path::fused).cycles();
-  const double winograd = Winograd(product, convolution).cycles();
-  const double table = std::min(one_by_one_cycles(product, convolution),
-                                Panels(product, convolution, Path::table).cycles());
-  const double least = std::min({fused, winograd, table, by_library});
-  if (least == by_library) return Path::library;
-  return least == table ? Path::table : least == winograd ? Path::winograd : Path::fused;
+bool panels_serve(const Product& product, const Convolution& convolution) {
+  return convolution.is_linear() || (Panels::serve(product.weight, convolution) &&
+                                     StripLayout(convolution, kLanes).fits(product));
+}
+
+// `source` is the convolution that the library would be given, or null for a linear layer.
+Path quickest(const Product& product, const Convolution& convolution, const Convolution* source) {
+  Path best = Path::library;
+  double least = INFINITY;
+  const auto consider = [&](Path path, double cycles) {
+    if (cycles < least) best = path, least = cycles;
+  };
+  consider(Path::tiled, tiled_cycles(product, convolution));
+  consider(Path::narrow, narrow_cycles(product, convolution));
+  // The others take about this long to plan and to set up.
+  constexpr double kPlanCycles = 2500;
+  least -= kPlanCycles;
+  if (least < kPlanCycles) return best;
+  consider(Path::library, library_cycles(product, source));
+  if (!panels_serve(product, convolution)) return best;
+  consider(Path::table, one_by_one_cycles(product, convolution));
+  consider(Path::table, Panels(product, convolution, Path::table).cycles());
+  consider(Path::winograd, Winograd(product, convolution).cycles());
+  consider(Path::fused, Panels(product, convolution, Path::fused).cycles());
+  return best;
+}
+
+Path choose(const Product& product, const Convolution& convolution, const Convolution* source,
+            Path path) {
+  if (path == Path::fastest) return quickest(product, convolution, source);
+  const bool serves = path == Path::tiled    ? std::isfinite(tiled_cycles(product, convolution))
+                      : path == Path::narrow ? std::isfinite(narrow_cycles(product, convolution))
+                                             : panels_serve(product, convolution);
+  return serves ? path : Path::library;
 }
 
 void compute(Context& context, const Product& product, const Convolution& convolution, Path path) {
+  if (path == Path::tiled) return multiply_tiled(context, product, convolution);
+  if (path == Path::narrow) return multiply_narrow(context, product);
   if (path == Path::table) {
     const Panels tables(product, convolution, path);
     if (tables.cycles() < one_by_one_cycles(product, convolution)) return tables.multiply(context);
@@ -111,8 +136,7 @@ void compute(Context& context, const Product& product, const Convolution& convol
 }  // namespace
 
 Path choose_path(Context&, const Product& product, Path path) {
-  if (path != Path::fastest) return path;
-  return quickest(product, as_rows(product), library_cycles(product, nullptr));
+  return choose(product, as_rows(product), nullptr, path);
 }
 
 void multiply(Context& context, const Product& product, Path path) {
@@ -120,12 +144,8 @@ void multiply(Context& context, const Product& product, Path path) {
 }
 
 Path choose_path(Context&, const Product& product, const Convolution& convolution, Path path) {
-  const Convolution shape = convolution.is_linear() ? as_rows(product) : convolution;
-  if (!Panels::serve(product.weight, shape) || !strips_fit(product, shape)) {
-    return Path::library;
-  }
-  if (path != Path::fastest) return path;
-  return quickest(product, shape, library_cycles(product, &convolution));
+  return choose(product, convolution.is_linear() ? as_rows(product) : convolution, &convolution,
+                path);
 }
 
 void convolve(Context& context, const Product& product, const Convolution& convolution, Path path) {

@@ -27,7 +27,7 @@ class Split {
     for (; workers > 1 && across.parts <= std::min<int64_t>(workers, across.steps());
          ++across.parts) {
       down.parts = std::min<int64_t>(workers / across.parts, down.steps());
-      const double cell = cycles(across.longest(), down.longest());
+      const double cell = kForkCycles + cycles(across.longest(), down.longest());
       if (cell < cycles_) cycles_ = cell, samples_ = across, rows_ = down;
     }
   }

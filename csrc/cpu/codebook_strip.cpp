@@ -16,10 +16,10 @@ StripLayout::Staged::Staged(const Axis& axis)
       reach((axis.kernel - 1) * axis.dilation + 1),
       size((axis.outputs - 1) * stride + reach) {}
 
-StripLayout::StripLayout(const Convolution& convolution, int together)
+StripLayout::StripLayout(const Convolution& convolution, int together, bool packed)
     : convolution(convolution), y(convolution.y), x(convolution.x) {
   const int channels = convolution.all_channels();
-  pixel_pitch = round_up(channels, channels < kLanes ? 4 : kLanes);
+  pixel_pitch = round_up(channels, channels >= kLanes ? kLanes : packed ? 1 : 4);
   // Keeps the windows of one vector out of each other's cache sets.
   if (pixel_pitch % 128 == 0) pixel_pitch += 16;
   row_pitch = pixel_pitch * x.size;
@@ -33,10 +33,18 @@ StripLayout::StripLayout(const Convolution& convolution, int together)
 
 int64_t StripLayout::floats() const { return round_up(rows * row_pitch + kLanes, 16); }
 
+bool StripLayout::fits(const Product& product) const {
+  const double dense = double(product.weight.rows) * (product.batch + product.weight.columns) +
+                       double(convolution.images) * convolution.all_channels() *
+                           convolution.y.size * convolution.x.size;
+  return double(rows) * row_pitch <= std::max<double>(1 << 20, dense / thread_count());
+}
+
 double StripLayout::cycles(int64_t samples) const {
   const double staged_rows = double(samples) / convolution.output_area() * y.size;
   const double vectors = x.size * ceil_div(pixel_pitch, kLanes);
   if (convolution.is_linear()) return samples * (10 + 2 * vectors);
+  if (unbroken()) return 6. * samples + staged_rows * (80 + 3. * row_pitch / kLanes);
   return 10. * samples +
          staged_rows * (convolution.channels_last ? 80 + 4 * vectors : 200 + 8 * vectors);
 }
@@ -65,10 +73,12 @@ void Strip::locate(int64_t first_sample, int count, const float** windows) {
     }
   }
   const int width = layout_.convolution.x.outputs;
-  for (int i = 0, x = first_sample % width; i < count; ++i, ++x) {
-    if (x == width) x = 0, top = top_row(first_sample + i);
-    windows[i] = buffer_ + (top - first_row_) * layout_.row_pitch +
-                 x * layout_.x.stride * layout_.pixel_pitch;
+  const int64_t step = layout_.x.stride * layout_.pixel_pitch;
+  for (int done = 0, x = first_sample % width;; x = 0, top = top_row(first_sample + done)) {
+    const float* window = buffer_ + (top - first_row_) * layout_.row_pitch + x * step;
+    for (const int end = std::min(count, done + width - x); done < end; ++done, window += step)
+      windows[done] = window;
+    if (done == count) return;
   }
 }
 
@@ -101,11 +111,15 @@ void Strip::stage_row(int64_t row, float* target) {
   std::fill(target, target + first_x * pitch, 0.f);
   std::fill(target + end_x * pitch, target + layout_.row_pitch, 0.f);
   if (first_x == end_x) return;
-  if (!convolution.channels_last) return stage_planes(image, source_y, first_x, end_x, target);
+  const bool unbroken = layout_.unbroken();
+  if (!convolution.channels_last && !unbroken)
+    return stage_planes(image, source_y, first_x, end_x, target);
   const int64_t channels = convolution.all_channels();
   const int64_t first_pixel = (image * y.size + source_y) * x.size + first_x * step - x.before;
   simd::with_format(product_.weight.dtype, [&]<class Format>(Format) {
     const auto* source = static_cast<const Format::Bits*>(product_.input) + first_pixel * channels;
+    if (unbroken)
+      return simd::widen_run<Format>(source, (end_x - first_x) * pitch, target + first_x * pitch);
     for (int place = first_x; place < end_x; ++place, source += step * channels) {
       simd::widen_run<Format>(source, channels, target + place * pitch);
     }

@@ -6,11 +6,26 @@
 
 namespace compresslib::codebook {
 
+// Calls body(image, first pixel, samples before, samples) for each image in a run of samples.
+template <class Body>
+void for_each_image(const Convolution& convolution, int64_t first, int samples, const Body& body) {
+  const int area = convolution.output_area();
+  for (int done = 0, count; done < samples; done += count) {
+    const int pixel = (first + done) % area;
+    count = std::min(samples - done, area - pixel);
+    body((first + done) / area, pixel, done, count);
+  }
+}
+
 struct StripLayout {
-  // `together` is the most windows that one call of `locate` asks for.
-  StripLayout(const Convolution&, int together);
+  // `together` is the most windows that one call of `locate` asks for. A `packed` strip has no gaps
+  // between pixels of few channels.
+  StripLayout(const Convolution&, int together, bool packed = false);
 
   int64_t floats() const;
+  // Wide images and dilated windows need long strips. Together they may take as much memory as the
+  // dense convolution does.
+  bool fits(const Product&) const;
   // Of staging what `samples` consecutive windows read.
   double cycles(int64_t samples) const;
 
@@ -20,6 +35,24 @@ struct StripLayout {
     int step;  // between staged pixels, in the source
     int stride, reach, size;
   };
+
+  // Whether a row of the input is copied as one run.
+  bool unbroken() const {
+    const int channels = convolution.all_channels();
+    return pixel_pitch == channels && x.step == 1 && (convolution.channels_last || channels == 1);
+  }
+
+  // Calls body(tap, its offset in a window).
+  template <class Body>
+  void for_each_tap(const Body& body) const {
+    const Axis &y = convolution.y, &x = convolution.x;
+    for (int down = 0; down < y.kernel; ++down) {
+      for (int across = 0; across < x.kernel; ++across) {
+        body(down * x.kernel + across,
+             down * y.dilation * row_pitch + across * x.dilation * pixel_pitch);
+      }
+    }
+  }
 
   Convolution convolution;
   Staged y, x;

@@ -21,32 +21,14 @@ constexpr int kLeastUnits = 16;      // of a worker, below which workers divide 
 template <class Result, class Body>
 Result with_tables(const Weight& weight, Result otherwise, const Body& body) {
   const int size = weight.code_mask + 1;
-  const auto planes = [&]<class Method>(Method) {
-    return body(std::type_identity<PlaneTables<Method>>{});
-  };
   if (size > 512) return otherwise;
-#ifdef __AVX512F__
-  if (size > 16 && can_permute()) {
-    return size <= 64    ? planes(Permutes<64>{})
-           : size == 128 ? planes(Permutes<128>{})
-           : size == 256 ? planes(Permutes<256>{})
-                         : planes(Permutes<512>{});
-  }
-#endif
-  if (can_shuffle()) {
-    if (size <= 16) return planes(Shuffles<16>{});
-    if (size == 32) return planes(Shuffles<32>{});
-    if (size == 64) return planes(Shuffles<64>{});
-    // Beyond four entries to a byte of the vector, scalar loads are faster.
-    if constexpr (kBytes >= 32) {
-      if (size == 128) return planes(Shuffles<128>{});
-    }
-    if constexpr (kBytes >= 64) {
-      if (size == 256) return planes(Shuffles<256>{});
-    }
-  }
-  return weight.wide() ? body(std::type_identity<WordTables<512>>{})
-                       : body(std::type_identity<WordTables<256>>{});
+  // Beyond four entries to a byte of the vector, scalar loads are faster.
+  return with_shuffles<4 * kBytes, 512>(
+      size, [&]<class Method>(Method) { return body(std::type_identity<PlaneTables<Method>>{}); },
+      [&] {
+        return weight.wide() ? body(std::type_identity<WordTables<512>>{})
+                             : body(std::type_identity<WordTables<256>>{});
+      });
 }
 
 template <class Tables>
@@ -67,9 +49,9 @@ template <class Tables>
 struct Operands {
   const Product& product;
   const typename Tables::Source source;
-  const float *scales, *bias;
+  const Finish finish;
   const float largest_scale =
-      largest_size(product.weight.rows, [&](int64_t row) { return scales[row]; });
+      largest_size(product.weight.rows, [&](int64_t row) { return finish.scales[row]; });
 };
 
 // Workers that multiply a range of samples together. They divide the units first, so that no table
@@ -82,8 +64,7 @@ class alignas(64) Team {
       : product_(operands.product),
         weight_(product_.weight),
         source_(operands.source),
-        scales_(operands.scales),
-        bias_(operands.bias),
+        finish_(operands.finish),
         largest_scale_(operands.largest_scale),
         tiles_(weight_.tiles()),
         pitch_(round_up(round_up(weight_.units, kFieldStep) * weight_.unit_columns, 16)),
@@ -119,8 +100,7 @@ class alignas(64) Team {
                 });
       for (int sample = 0; sample < samples_; ++sample) {
         if (!refine(sample)) return false;
-        write_outputs(product_, scales_, bias_, first_sample_ + sample, 0, weight_.rows,
-                      sums(sample, 0, 0));
+        write(sample);
       }
     }
     return true;
@@ -137,6 +117,14 @@ class alignas(64) Team {
           weight_.columns, input);
     std::fill(input + weight_.columns, input + pitch_, 0.f);
     coarse_limits_[sample] = source_.coarse_limit(input);
+  }
+
+  void write(int sample) const {
+    simd::with_format(weight_.dtype, [&]<class Format>(Format) {
+      auto* output = static_cast<Format::Bits*>(product_.output);
+      finish_.write<Format>(0, weight_.rows, sums(sample, 0, 0),
+                            output + (first_sample_ + sample) * weight_.rows);
+    });
   }
 
   bool look_up(int part, int band) const {
@@ -189,7 +177,7 @@ class alignas(64) Team {
   // sample's largest output. False if they are too many.
   bool refine(int sample) const {
     float* totals = sums(sample, 0, 0);
-    const float* scales = scales_;
+    const float* scales = finish_.scales;
     double variance = 0;
     for (int part = 0; part < parts_; ++part) variance += variances_[part * kRoundSamples + sample];
     const float largest =
@@ -211,7 +199,7 @@ class alignas(64) Team {
   const Product& product_;
   const Weight& weight_;
   const typename Tables::Source& source_;
-  const float *scales_, *bias_;
+  const Finish finish_;
   const float largest_scale_;
   const int64_t tiles_, pitch_;
   int64_t first_sample_, end_sample_;
@@ -233,10 +221,7 @@ int count_teams(const Product& product, double sample_cycles) {
 template <class Tables>
 bool multiply_with(Context& context, const Product& product) {
   const Weight& weight = product.weight;
-  const Operands<Tables> operands{product,
-                                  {context, weight},
-                                  as_floats(context, weight.dtype, weight.scales, weight.rows),
-                                  as_floats(context, weight.dtype, product.bias, weight.rows)};
+  const Operands<Tables> operands{product, {context, weight}, {context, product}};
   const int count = count_teams(product, sample_cycles<Tables>(weight));
   if (count == 1) return Team(context, operands, 0, product.batch, thread_count()).run();
   std::vector<Team<Tables>> teams;

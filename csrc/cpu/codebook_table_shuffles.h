@@ -135,4 +135,24 @@ struct Permutes {
 };
 #endif
 
+// Calls body with the fastest method for tables of `size` entries, or `otherwise` if they are too
+// large: over MostShuffled, or on a processor that can permute, over MostPermuted.
+template <int MostShuffled, int MostPermuted, class Body, class Otherwise>
+auto with_shuffles(int size, const Body& body, const Otherwise& otherwise) {
+#ifdef __AVX512F__
+  if (16 < size && size <= MostPermuted && can_permute()) {
+    return size <= 64    ? body(Permutes<64>{})
+           : size == 128 ? body(Permutes<128>{})
+           : size == 256 ? body(Permutes<256>{})
+                         : body(Permutes<MostPermuted>{});
+  }
+#endif
+  if (size > MostShuffled || !can_shuffle()) return otherwise();
+  return size <= 16    ? body(Shuffles<16>{})
+         : size == 32  ? body(Shuffles<32>{})
+         : size == 64  ? body(Shuffles<std::min(64, MostShuffled)>{})
+         : size == 128 ? body(Shuffles<std::min(128, MostShuffled)>{})
+                       : body(Shuffles<MostShuffled>{});
+}
+
 }  // namespace compresslib::codebook::table

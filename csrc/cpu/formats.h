@@ -77,9 +77,9 @@ using Single = Format<Dtype::float32>;
 
 // A vector of the first `count` values, with zeros after them if they are too few.
 template <class Format>
-Floats load_as(const typename Format::Bits* source, int64_t count) {
+[[gnu::always_inline]] inline Floats load_as(const typename Format::Bits* source, int64_t count) {
   typename Format::Packed packed{};
-  if (count >= kLanes) {
+  if (count >= kLanes) [[likely]] {
     std::memcpy(&packed, source, sizeof(packed));
 #if defined(__AVX512F__)
   } else if constexpr (sizeof(*source) == 4) {
@@ -87,6 +87,10 @@ Floats load_as(const typename Format::Bits* source, int64_t count) {
   } else {
     packed = Shorts(_mm256_maskz_loadu_epi16((1 << count) - 1, source));
 #else
+#ifdef __AVX2__
+  } else if constexpr (sizeof(*source) == 4) {
+    packed = _mm256_maskload_ps(source, __m256i(lane_numbers() < int(count)));
+#endif
   } else {
     for (int lane = 0; lane < kLanes; ++lane) {
       if (lane < count) packed[lane] = source[lane];
@@ -98,9 +102,10 @@ Floats load_as(const typename Format::Bits* source, int64_t count) {
 
 // Stores no more than `count` of the values.
 template <class Format>
-void store_as(typename Format::Bits* target, Floats values, int64_t count) {
+[[gnu::always_inline]] inline void store_as(typename Format::Bits* target, Floats values,
+                                            int64_t count) {
   const typename Format::Packed packed = Format::narrow(values);
-  if (count >= kLanes) {
+  if (count >= kLanes) [[likely]] {
     std::memcpy(target, &packed, sizeof(packed));
 #if defined(__AVX512F__)
   } else if constexpr (sizeof(*target) == 4) {
@@ -120,6 +125,14 @@ template <class Format>
 void widen_run(const typename Format::Bits* source, int64_t count, float* target) {
   for (; count > 0; count -= kLanes, source += kLanes, target += kLanes) {
     store_as<Single>(target, load_as<Format>(source, count), count);
+  }
+}
+
+// The same, but it writes whole vectors, with zeros after the values.
+template <class Format>
+void widen_vectors(const typename Format::Bits* source, int64_t count, float* target) {
+  for (int64_t done = 0; done < count; done += kLanes) {
+    store(target + done, load_as<Format>(source + done, count - done));
   }
 }
 

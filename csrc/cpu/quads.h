@@ -48,4 +48,21 @@ template <class Address>
   return transpose_in_quads(rows);
 }
 
+// Calls take(column, row, values) with a vector of each column from every kLanes-th row on, for a
+// matrix whose rows lie `Pitch` apart. It reads whole vectors of rows, and columns in fours.
+template <int Pitch, class Take>
+[[gnu::always_inline]] inline void transpose(const float* matrix, int rows, int columns,
+                                             const Take& take) {
+  for (int column = 0; column < columns; column += 4) {
+    for (int row = 0; row < rows; row += kLanes) {
+      const float* corner = matrix + row * Pitch + column;
+      const Quads quads = gather_quads([=](int lane) { return corner + lane * Pitch; });
+#pragma GCC unroll 4
+      for (int i = 0; i < 4; ++i) {
+        if (column + i < columns) take(column + i, row, quads[i]);
+      }
+    }
+  }
+}
+
 }  // namespace compresslib::simd

@@ -4,6 +4,7 @@
 
 #include <cstdint>
 #include <cstring>
+#include <utility>
 
 #ifdef __SSE2__
 #include <immintrin.h>
@@ -24,6 +25,12 @@ using Ints = int32_t __attribute__((vector_size(4 * kLanes)));
 
 inline Floats splat(float value) { return value - Floats{}; }
 inline Ints splat(int32_t value) { return value - Ints{}; }
+
+inline Ints lane_numbers() {
+  return []<int... Lane>(std::integer_sequence<int, Lane...>) {
+    return Ints{Lane...};
+  }(std::make_integer_sequence<int, kLanes>{});
+}
 
 inline Floats load(const float* source) {
   Floats values;
@@ -67,6 +74,14 @@ inline Floats fma(Floats a, Floats b, Floats c) {
 #else
   return a * b + c;
 #endif
+}
+
+// The sum of the lanes.
+template <int Width = kLanes / 2>
+[[gnu::always_inline]] inline float total(Floats values) {
+  values += __builtin_shuffle(values, lane_numbers() ^ Width);
+  if constexpr (Width > 1) return total<Width / 2>(values);
+  return values[0];
 }
 
 // One bit for each lane in which a equals b.

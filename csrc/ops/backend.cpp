@@ -52,6 +52,14 @@ Call::Call(const Tensor& anchor) : device_type_(device_type(anchor)) {
   guard_.emplace(device);
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(device, &stream));
 #endif
+  free_scratch();
+}
+
+void Call::free_scratch() {
+  scratch_.clear();
+#ifndef COMPRESSLIB_CUDA
+  spare_ = stack_, spare_bytes_ = sizeof(stack_);
+#endif
 }
 
 void Call::check(const Tensor& tensor, const char* name, ScalarType type, Shape shape,

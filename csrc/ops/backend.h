@@ -49,7 +49,7 @@ class Call final : public Context {
   // The tensor, or a copy of it that `data` accepts. An exported graph may be given any strides.
   Tensor dense(const Tensor& tensor, bool channels_last = false) const;
 
-  void free_scratch() override { scratch_.clear(); }
+  void free_scratch() override;
 
  private:
   void check(const Tensor& tensor, const char* name, ScalarType type, Shape shape,
@@ -59,6 +59,9 @@ class Call final : public Context {
   int32_t device_type_;
   std::optional<torch::stable::accelerator::DeviceGuard> guard_;
   std::vector<Tensor> scratch_;
+#ifndef COMPRESSLIB_CUDA
+  alignas(64) char stack_[96 << 10];
+#endif
 };
 
 // Of a contiguous tensor. With `channels_last`, the second axis is the innermost.

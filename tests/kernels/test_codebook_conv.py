@@ -10,7 +10,7 @@ from torch.nn import functional as F
 from compresslib.ops import codebook_conv2d, unpack_codes
 from compresslib.ops._codebook_reference import conv2d_op
 
-PATHS = ["table", "fused", "library", "winograd"]
+PATHS = ["table", "fused", "library", "winograd", "tiled"]
 LAYOUTS = [torch.contiguous_format, torch.channels_last]
 each_path = pytest.mark.parametrize("path", PATHS)
 each_layout = pytest.mark.parametrize("layout", LAYOUTS, ids=["planar", "last"])
@@ -23,7 +23,7 @@ def exact_cudnn(monkeypatch):
 
 
 def skip_cudnn(device, path):
-    if device == "cuda" and path in ("library", "winograd"):
+    if device == "cuda" and path in ("library", "winograd", "tiled"):
         pytest.skip("cuDNN may choose a Winograd kernel that has no guard")
 
 
@@ -80,6 +80,7 @@ def test_every_format(device, block, centroids):
         {"channels": 15, "rows": 72, "groups": 3},
         {"channels": 15, "rows": 40, "groups": 5, "kernel": (1, 1), "padding": 0},
         {"channels": 1, "rows": 9},
+        {"channels": 70, "rows": 70, "groups": 70, "stride": (1, 2)},
     ],
     ids=str,
 )
@@ -106,7 +107,7 @@ def test_any_shape(device, channels, rows, kernel, stride, padding, size, weight
     conv.check(conv.input(*size, layout), path)
 
 
-@pytest.mark.parametrize("path", ["table", "fused", "winograd"])
+@pytest.mark.parametrize("path", ["table", "fused", "winograd", "tiled"])
 @each_layout
 @pytest.mark.parametrize(
     ("channels", "rows", "size", "options"),
@@ -117,6 +118,7 @@ def test_any_shape(device, channels, rows, kernel, stride, padding, size, weight
         (128, 300, (1, 7, 7), {}),
         (270, 40, (30, 7, 7), {}),
         (320, 400, (2, 9, 11), {"groups": 10}),
+        (150, 150, (2, 19, 23), {"groups": 150, "kernel": (9, 11), "padding": 4}),
         (33, 40, (70, 1, 1), {}),
         (512, 100, (3, 7, 7), {"kernel": (1, 1), "padding": 0}),
         (16, 4200, (1, 7, 7), {"kernel": (1, 1), "padding": 0}),
