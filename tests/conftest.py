@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-import compresslib  # noqa: F401  (declares the ops that the emulator overrides)
+from compresslib.ops._backends import DIRECT_FUNCTIONS
 
 settings.register_profile(
     "seeded",
@@ -27,6 +27,7 @@ def pytest_configure(config):
     if library := config.getoption("--emulator"):
         with warnings.catch_warnings(action="ignore"):
             torch.ops.load_library(library)
+        DIRECT_FUNCTIONS.clear()  # they would reach the CPU's kernels, not the emulator's
 
 
 def pytest_runtest_setup(item):

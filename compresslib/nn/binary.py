@@ -7,8 +7,8 @@ import torch
 from torch import Tensor, nn
 
 from .. import ops
-from ..ops._binary_reference import bits_shape
-from ..ops._window import make_window
+from ..ops._binary_reference import PANEL, bits_shape
+from ..ops.binary import try_conv2d, try_linear
 from .activations import SignInput, centred, lacks_negatives, unfusable
 from .clipping import clip_after_steps
 from .latent import PackedProduct, draw_signs, straight_through
@@ -200,8 +200,11 @@ class BinaryLayer(CompressedLayer):
         return (ops.unpack_signs(signs) < 0).flatten(1).view(torch.uint8)
 
     def set_indices(self, indices: Tensor) -> None:
-        negated = indices.to(self.bits.device, torch.bfloat16).neg()
-        self.bits.copy_(ops.pack_signs(negated.view(self.weight_shape)).bits)
+        # A few panels at a time, so that loading never holds a dense weight.
+        panels = max(1, (1 << 20) // (PANEL * self.columns))
+        for bits, rows in zip(self.bits.split(panels), indices.split(panels * PANEL), strict=True):
+            negated = rows.to(bits.device, torch.bfloat16).neg()
+            bits.copy_(ops.pack_signs(negated.view(-1, *self.weight_shape[1:])).bits)
 
     def to_dense(self) -> nn.Module:
         """An ordinary torch layer with the weight of eval mode. See `sign_inputs` too."""
@@ -219,14 +222,23 @@ class BinaryLayer(CompressedLayer):
             dense.register_forward_pre_hook(hook, with_kwargs=True)
 
     def forward(self, input: Tensor) -> Tensor:
-        if self.centre and self.activations:
-            input = centred(input, self.sample_dims)
-        elif self.activations and self.expects_signed_input:
-            self._check_signs(input)
+        if self.activations:
+            if self.centre:
+                input = centred(input, self.sample_dims)
+            elif self.expects_signed_input:
+                self._check_signs(input)
         input = self._prepared(input)
         if self.frozen:
-            weight = ops.BinaryWeight(self.bits, self.scales, self.weight_shape)
-            return self.multiply(input, weight, self.bias)
+            parameters = self._parameters
+            try:  # `Module.__getattr__` takes as long as a small kernel
+                bits: Any = self._buffers["bits"]
+                scales: Any = parameters["scales"]
+                bias = parameters["bias"]
+            except KeyError:  # moved, as by pruning or a parametrization
+                bits, scales, bias = self.bits, self.scales, self.bias
+            if (output := self._try_multiply(input, bits, scales, bias)) is not None:
+                return output
+            return self.multiply(input, ops.BinaryWeight(bits, scales, self.weight_shape), bias)
         learns = self._begin_use()
         weight = self.packed(self.stochastic and self.training)
         if not learns:
@@ -246,6 +258,12 @@ class BinaryLayer(CompressedLayer):
 
     def _prepared(self, input: Tensor) -> Tensor:
         return input
+
+    def _try_multiply(
+        self, input: Tensor, bits: Tensor, scales: Tensor, bias: Tensor | None
+    ) -> Tensor | None:
+        """`multiply` by the op's shortcut, or None where that does not serve."""
+        raise NotImplementedError
 
     def multiply(self, input: Tensor, weight: ops.BinaryWeight, bias: Tensor | None) -> Tensor:
         raise NotImplementedError
@@ -269,6 +287,14 @@ class BinaryLinear(BinaryLayer, LinearShell):
 
     sample_dims = (-1,)
 
+    def _try_multiply(
+        self, input: Tensor, bits: Tensor, scales: Tensor, bias: Tensor | None
+    ) -> Tensor | None:
+        shape = input.shape
+        if not shape or shape[-1] != self.columns:
+            return None
+        return try_linear(input, bits, scales, bias, self.activations, input.dtype)
+
     def multiply(self, input: Tensor, weight: ops.BinaryWeight, bias: Tensor | None) -> Tensor:
         return ops.binary_linear(input, weight, bias, binary_input=self.activations)
 
@@ -291,24 +317,26 @@ class BinaryConv2d(BinaryLayer, Conv2dShell):
     def _prepared(self, input: Tensor) -> Tensor:
         if self.channels_last and input.dim() == 4:
             input = input.to(memory_format=torch.channels_last)
-        return self._padded(input)[0]
+        return self._padded(input)
+
+    def _try_multiply(
+        self, input: Tensor, bits: Tensor, scales: Tensor, bias: Tensor | None
+    ) -> Tensor | None:
+        if not self.activations:
+            return None
+        return try_conv2d(input, bits, scales, bias, self.weight_shape[1], self._window())
 
     def _empty_weight(self, like: Tensor) -> Tensor:
         return super()._empty_weight(like).to(memory_format=self.memory_format)
 
     def multiply(self, input: Tensor, weight: ops.BinaryWeight, bias: Tensor | None) -> Tensor:
-        return ops.binary_conv2d(
-            input, weight, bias, *self._options(), binary_input=self.activations
-        )
-
-    def _options(self) -> tuple[Any, Any, Any, int]:
-        padding = self.padding if self.padding_mode == "zeros" else 0
-        return self.stride, padding, self.dilation, self.groups
+        options = self._window_options()[1:]
+        return ops.binary_conv2d(input, weight, bias, *options, binary_input=self.activations)
 
     def gradients(
         self, gradient: Tensor, input: Tensor, weight: Tensor, wanted: Sequence[bool]
     ) -> Gradients:
-        window = make_window(self.weight_shape[2:], *self._options())
+        window = self._window()
         if input.dim() == 4:
             return window.gradients(gradient, input, weight, wanted)
         to_input, to_weight, to_bias = window.gradients(gradient[None], input[None], weight, wanted)

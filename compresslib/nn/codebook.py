@@ -4,10 +4,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from .. import ops
-from ..ops._window import make_window
-from ..ops.codebook import convolve
+from ..ops.codebook import convolve, try_linear
 from ..quantize.methods import CODEBOOK_DTYPE, PQ, SCALE_DTYPE
 from .layer import Coding, CompressedLayer, Conv2dShell, LinearShell
 from .notes import annotate, freeze
@@ -19,6 +19,8 @@ class CodebookLayer(CompressedLayer):
     representation = "codebook"
 
     codes: Tensor
+    # Entry 0 of the table stands for pruned weights: it is read as zero, whatever training does.
+    pruned = False
 
     def __init__(
         self,
@@ -51,6 +53,7 @@ class CodebookLayer(CompressedLayer):
         shape = self.rows, method.blocks(self.columns)
         self.set_indices(torch.randint(method.centroids, shape, device=self.codes.device))
         self.codebook.uniform_(-1, 1)
+        self.pruned = False
         self.scales.fill_(bound)
         if self.bias is not None:
             self.bias.uniform_(-bound, bound)
@@ -65,10 +68,40 @@ class CodebookLayer(CompressedLayer):
         return {"block": self.method.block, "centroids": self.method.centroids}
 
     @property
+    def codewords(self) -> Tensor:
+        """The codebook as products read it."""
+        return F.pad(self.codebook[1:], (0, 0, 1, 0)) if self.pruned else self.codebook
+
+    def find_pruning(self) -> None:
+        """Call after filling the codebook. The values say so, so `pruned` travels with them."""
+        table = self.codebook
+        self.pruned = table.shape[1] == 1 and not table.is_meta and bool(table[0] == 0)
+
+    def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
+        super()._load_from_state_dict(state, prefix, *args)
+        if prefix + "codebook" in state:
+            self.find_pruning()
+
+    def _save_to_state_dict(self, *args: Any, **kwargs: Any) -> None:
+        if self.pruned and not torch.compiler.is_compiling():
+            with torch.inference_mode(self.codebook.is_inference()):
+                self.codebook.data[0] = 0  # an optimizer that adds noise may have moved it
+        super()._save_to_state_dict(*args, **kwargs)
+
+    @property
     def weight(self) -> Tensor:
         """The decoded weight, differentiable in the codebook and scales. It is not kept."""
-        matrix = ops.codebook_decode(self.codes, self.codebook, self.scales, self.columns)
+        matrix = ops.codebook_decode(self.codes, self.codewords, self.scales, self.columns)
         return matrix.reshape(self.weight_shape)
+
+    def _operands(self) -> tuple[Any, Any, Any, Any]:
+        """Codes, codewords, scales and bias, without the slow `Module.__getattr__`."""
+        parameters = self._parameters
+        try:
+            codewords = self.codewords if self.pruned else parameters["codebook"]
+            return self._buffers["codes"], codewords, parameters["scales"], parameters["bias"]
+        except KeyError:  # moved, as by pruning or a parametrization
+            return self.codes, self.codewords, self.scales, self.bias
 
     @property
     def coding(self) -> Coding:
@@ -90,25 +123,22 @@ class CodebookLinear(CodebookLayer, LinearShell):
 
     def forward(self, input: Tensor) -> Tensor:
         # The codes alone cannot tell a narrower input from a last block that is cut short.
-        if input.shape[-1:] != (self.in_features,):
+        shape = input.shape
+        if not shape or shape[-1] != self.in_features:
             raise RuntimeError(
-                f"expected {self.in_features} input features, got shape {tuple(input.shape)}"
+                f"expected {self.in_features} input features, got shape {tuple(shape)}"
             )
-        return ops.codebook_linear(input, self.codes, self.codebook, self.scales, self.bias)
+        codes, codebook, scales, bias = self._operands()
+        if (output := try_linear(input, codes, codebook, scales, bias, 0)) is not None:
+            return output
+        return ops.codebook_linear(input, codes, codebook, scales, bias)
 
 
 class CodebookConv2d(CodebookLayer, Conv2dShell):
     """Takes the arguments of `torch.nn.Conv2d`, and `block` and `centroids` by keyword."""
 
     def forward(self, input: Tensor) -> Tensor:
-        input, padding = self._padded(input)
-        window = make_window(self.kernel_size, self.stride, padding, self.dilation, self.groups)
-        weight = self.codes, self.codebook, self.scales
-        return convolve(
-            input,
-            weight,
-            self.weight_shape,
-            self.bias,
-            window,
-            self.channels_last,
-        )
+        codes, codebook, scales, bias = self._operands()
+        weight = codes, codebook, scales
+        input = self._padded(input)
+        return convolve(input, weight, self.weight_shape, bias, self._window(), self.channels_last)

@@ -1,5 +1,6 @@
 """What every drop-in layer has, however it holds its weight."""
 
+import contextlib
 import math
 from collections.abc import Callable
 from types import SimpleNamespace
@@ -8,6 +9,8 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+
+from ..ops._window import Window, make_window
 
 
 class Coding(NamedTuple):
@@ -36,13 +39,13 @@ class CompressedLayer(nn.Module):
             setattr(self, name, getattr(dense, name))
         self.weight_shape: tuple[int, ...] = tuple(dense.weight.shape)
         self.rows, self.columns = self.weight_shape[0], math.prod(self.weight_shape[1:])
-        self.bias = None
+        self.register_parameter("bias", None)
         if dense.bias is not None:
             self.bias = nn.Parameter(torch.empty(self.rows, device=device, dtype=dtype))
 
     def _put_bias_last(self) -> None:
         """As in torch's layers. An optimizer's saved state relies on the order."""
-        if self.bias is not None:
+        if "bias" in self._parameters:
             self._parameters["bias"] = self._parameters.pop("bias")
 
     def _meta_layer(self, *args: Any, **kwargs: Any) -> nn.Module:
@@ -132,6 +135,13 @@ class Conv2dShell(CompressedLayer):
 
     # The format of the weight that it stands for. As in torch, the output then has it too.
     channels_last = False
+    # The options as they were at first, and their window. Making one takes as long as a small call.
+    _known_window: tuple[Any, Window] | None = None
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        with contextlib.suppress(ValueError):  # as in torch, the first call reports bad options
+            self._known_window = self._window_options(), self._window()
 
     @property
     def memory_format(self) -> torch.memory_format:
@@ -147,11 +157,21 @@ class Conv2dShell(CompressedLayer):
     def to_dense(self) -> nn.Module:
         return super().to_dense().to(memory_format=self.memory_format)
 
-    def _padded(self, input: Tensor) -> tuple[Tensor, str | tuple[int, int]]:
-        """The input with any padding but zeros, and the padding that is left to do."""
+    def _padded(self, input: Tensor) -> Tensor:
+        """The input with any padding but zeros."""
         if self.padding_mode == "zeros":
-            return input, self.padding
-        return F.pad(input, edge_padding(self), self.padding_mode), (0, 0)
+            return input
+        return F.pad(input, edge_padding(self), self.padding_mode)
+
+    def _window_options(self) -> tuple[Any, Any, Any, Any, int]:
+        """With the padding that `_padded` leaves to do."""
+        padding = self.padding if self.padding_mode == "zeros" else (0, 0)
+        return self.kernel_size, self.stride, padding, self.dilation, self.groups
+
+    def _window(self) -> Window:
+        options = self._window_options()
+        known = self._known_window
+        return known[1] if known and known[0] == options else make_window(*options)
 
 
 def edge_padding(conv: Any) -> list[int]:

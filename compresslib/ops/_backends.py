@@ -1,7 +1,11 @@
 """Chooses and loads the native libraries: one CPU tier, and CUDA where torch has it."""
 
+import contextlib
+import importlib.util
 import os
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -22,6 +26,14 @@ def _choose_tier() -> str:
     return supported_tiers()[: TIERS.index(ceiling) + 1][-1]
 
 
+def _direct_functions(library: Path) -> dict[str, Callable[..., Any]]:
+    """Those of csrc/ops/direct.h: none before torch 2.14, or if built without Python's headers."""
+    with contextlib.suppress(ImportError):
+        if spec := importlib.util.spec_from_file_location(f"{__package__}.direct", library):
+            return vars(importlib.util.module_from_spec(spec))
+    return {}
+
+
 CPU_TIER = _choose_tier()
 CUDA_BUILT = (LIBRARIES / "cuda.so").exists()
 CUDA_LOADED = CUDA_BUILT and torch.version.cuda is not None
@@ -32,5 +44,6 @@ if not LIBRARIES.exists():
         "or leave the source folder to use an installed copy."
     )
 torch.ops.load_library(LIBRARIES / f"{CPU_TIER}.so")
+DIRECT_FUNCTIONS = _direct_functions(LIBRARIES / f"{CPU_TIER}.so")
 if CUDA_LOADED:
     torch.ops.load_library(LIBRARIES / "cuda.so")

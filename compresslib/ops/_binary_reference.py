@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ._registry import define
+from ._registry import check_same_device, define
 from ._window import Window
 
 PANEL = 16
@@ -111,10 +111,23 @@ def conv2d_reference(
     return output.clone(memory_format=torch.contiguous_format)
 
 
+def _linear_fake(
+    input: Tensor,
+    bits: Tensor,
+    scale: Tensor,
+    bias: Tensor | None,
+    binary_input: bool,
+    dtype: torch.dtype,
+) -> Tensor:
+    check_same_device(input=input, bits=bits, scale=scale, bias=bias)
+    return input.new_empty((*input.shape[:-1], scale.shape[0]), dtype=dtype)
+
+
 def _conv2d_fake(
     input: Tensor, bits: Tensor, scale: Tensor, bias: Tensor | None, *options: Any
 ) -> Tensor:
     window, (channels_last, dtype) = Window(*options[:-2]), options[-2:]
+    check_same_device(input=input, bits=bits, scale=scale, bias=bias)
     if channels_last:
         shape = (*window.output_size(input.shape[1:3]), scale.shape[0])
     else:
@@ -136,9 +149,7 @@ linear_op = define(
     "binary_linear(Tensor input, Tensor bits, Tensor scale, Tensor? bias, bool binary_input,"
     " ScalarType dtype) -> Tensor",
     linear_reference,
-    lambda input, bits, scale, bias, binary_input, dtype: input.new_empty(
-        (*input.shape[:-1], scale.shape[0]), dtype=dtype
-    ),
+    _linear_fake,
 )
 conv2d_op = define(
     "binary_conv2d(Tensor input, Tensor bits, Tensor scale, Tensor? bias, int[] kernel,"

@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from ._codebook_layout import check_codes
 from ._codebook_reference import (
@@ -13,16 +12,12 @@ from ._codebook_reference import (
     gradient_op,
     gradient_reference,
 )
+from ._direct import is_transformed
 from ._registry import NATIVE_DTYPES, check_floating, check_same_device, needs_gradient
 
 
 def needs_reference(codebook: Tensor) -> bool:
-    """The kernels know neither float64, nor torch.func's transforms, nor forward derivatives."""
-    return (
-        codebook.dtype not in NATIVE_DTYPES
-        or torch._C._are_functorch_transforms_active()
-        or forward_ad._current_level >= 0
-    )
+    return codebook.dtype not in NATIVE_DTYPES or is_transformed()
 
 
 def checked_weight(

@@ -10,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._backends import CUDA_LOADED
 from ._binary_reference import (
     BinaryWeight,
     bits_shape,
@@ -26,6 +25,7 @@ from ._binary_reference import (
     unpack_op,
     unpack_reference,
 )
+from ._direct import shortcut
 from ._registry import (
     NATIVE_DTYPES,
     autocast_dtype,
@@ -34,6 +34,8 @@ from ._registry import (
     needs_gradient,
 )
 from ._window import Window, is_channels_last, make_window
+
+try_linear, _try_conv2d = shortcut(linear_op), shortcut(conv2d_op)
 
 
 def _is_native(*tensors: Tensor | None) -> bool:
@@ -66,10 +68,22 @@ def _product(
         op = linear_op if native else linear_reference
         return op(input, bits, scale, bias, binary_input, dtype)
     op = conv2d_op if native else conv2d_reference
+    return _convolve(op, input, bits, scale, bias, window, dtype)
+
+
+def _convolve(
+    op: Any,
+    input: Tensor,
+    bits: Tensor,
+    scale: Tensor,
+    bias: Tensor | None,
+    window: Window,
+    dtype: torch.dtype,
+) -> Any:
     if not is_channels_last(input):
         return op(input, bits, scale, bias, *window, False, dtype)
-    pixels = input.permute(0, 2, 3, 1)
-    return op(pixels, bits, scale, bias, *window, True, dtype).permute(0, 3, 1, 2)
+    pixels = op(input.permute(0, 2, 3, 1), bits, scale, bias, *window, True, dtype)
+    return None if pixels is None else pixels.permute(0, 3, 1, 2)
 
 
 def pass_through(gradient: Tensor, values: Tensor) -> Tensor:
@@ -190,18 +204,14 @@ def _check(
             check_same_device(input=input, bits=bits, scale=scale, bias=bias)
 
 
-def _is_plain_inference(input: Tensor, weight: BinaryWeight, bias: Tensor | None) -> bool:
-    """Whether an op may be called at once. It checks its operands far faster than Python can."""
-    if torch.compiler.is_compiling() or type(weight) is not BinaryWeight:
-        return False
-    bits, scale, _ = weight
-    return (
-        _is_native(input, scale, bias)
-        and (input.is_cpu or (input.is_cuda and CUDA_LOADED))
-        and not (bits.is_meta or scale.is_meta or (bias is not None and bias.is_meta))
-        and not torch._C._is_any_autocast_enabled()
-        and not needs_gradient(input, scale, bias)
-    )
+def try_conv2d(
+    input: Tensor, bits: Tensor, scale: Tensor, bias: Tensor | None, channels: int, window: Window
+) -> Tensor | None:
+    """The XNOR convolution with a weight of `channels` to a group, by the shortcut."""
+    shape = input.shape
+    if len(shape) != 4 or shape[1] != channels * window.groups:
+        return None
+    return _convolve(_try_conv2d, input, bits, scale, bias, window, input.dtype)
 
 
 def binary_sign(values: Tensor) -> Tensor:
@@ -247,13 +257,10 @@ def binary_linear(
     The output has the input's type, or autocast's; scale and bias may have any floating type.
     Differentiable in input, scale and bias.
     """
-    if _is_plain_inference(input, weight, bias):
-        bits, scale, size = weight
-        if size == (scale.numel(), *input.shape[-1:]):
-            try:
-                return linear_op(input, bits, scale, bias, binary_input, input.dtype)
-            except RuntimeError:
-                pass  # the long way puts the operands in order, or names what is wrong
+    if type(weight) is BinaryWeight and weight.shape == (weight.scale.numel(), *input.shape[-1:]):
+        output = try_linear(input, weight.bits, weight.scale, bias, binary_input, input.dtype)
+        if output is not None:
+            return output
     _check(input, weight, bias, (2,))
     shape = input.shape
     if not shape or shape[-1] != weight.shape[1]:
@@ -282,15 +289,12 @@ def binary_conv2d(
     Padding adds true zeros, which are neither +1 nor -1. The output keeps the input's memory
     format; types and gradients are as in `binary_linear`.
     """
-    if binary_input and _is_plain_inference(input, weight, bias):
-        filters, size = weight.shape, input.shape
-        ranks_fit = len(filters) == len(size) == 4
-        if ranks_fit and filters[0] == weight.scale.numel() and filters[1] * groups == size[1]:
+    if binary_input and type(weight) is BinaryWeight:
+        bits, scale, filters = weight
+        if len(filters) == 4 and filters[0] == scale.numel() and min(filters) > 0:
             window = make_window(filters[2:], stride, padding, dilation, groups)
-            try:
-                return _product(input, weight, bias, window, True, input.dtype)
-            except RuntimeError:
-                pass  # as in binary_linear
+            if (output := try_conv2d(input, bits, scale, bias, filters[1], window)) is not None:
+                return output
     _check(input, weight, bias, (4,))
     shape = input.shape
     window = make_window(weight.shape[2:], stride, padding, dilation, groups)

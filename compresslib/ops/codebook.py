@@ -22,6 +22,7 @@ from ._codebook_weight import (
     codebook_gradient,
     needs_reference,
 )
+from ._direct import shortcut
 from ._registry import autocast_dtype, check_floating, check_same_device, needs_gradient
 from ._window import Window, is_channels_last, make_window
 
@@ -35,7 +36,9 @@ __all__ = [
 ]
 
 # In the order of csrc/api/codebook.h.
-PATHS = {"fastest": 0, "table": 1, "fused": 2, "library": 3, "winograd": 4}
+PATHS = {"fastest": 0, "table": 1, "fused": 2, "library": 3, "winograd": 4, "tiled": 5, "narrow": 6}
+
+try_linear, try_conv2d = shortcut(linear_op), shortcut(conv2d_op)
 
 
 def _multiply(
@@ -135,33 +138,6 @@ class _Conv2d(torch.autograd.Function):
         return of_input, None, of_codebook, of_scales, of_bias, None, None, None
 
 
-def _try_directly(
-    op: Any,
-    input: Tensor,
-    codes: Tensor,
-    codebook: Tensor,
-    scales: Tensor,
-    bias: Tensor | None,
-    *options: Any,
-) -> Tensor | None:
-    """The op's output, in plain inference. The op checks its operands far faster than Python can.
-
-    If it objects, the caller's long way round puts them in order or names what is wrong.
-    """
-    if (
-        torch.compiler.is_compiling()
-        or torch._C._is_any_autocast_enabled()
-        or needs_reference(codebook)
-        or needs_gradient(input, codebook, scales, bias)
-    ):
-        return None
-    try:
-        output: Tensor = op(input, codes, codebook, scales, bias, *options)
-    except (RuntimeError, IndexError):
-        return None
-    return None if output.is_meta else output  # nothing has checked those
-
-
 def _path_number(path: str) -> int:
     if path not in PATHS:
         raise ValueError(f"path is {path!r}; choose from {', '.join(PATHS)}")
@@ -201,11 +177,11 @@ def codebook_linear(
 ) -> Tensor:
     """`F.linear` with the decoded weight, which few rows of input never need.
 
-    `path` is for measurements: "table", "fused" or "library" overrides the choice of kernel. One
-    that cannot serve the shape gives way to another.
+    `path` is for measurements: "table", "fused", "tiled", "narrow" or "library" overrides the
+    choice of kernel. One that cannot serve the shape gives way to another.
     """
     number = _path_number(path)
-    output = _try_directly(linear_op, input, codes, codebook, scales, bias, number)
+    output = try_linear(input, codes, codebook, scales, bias, number)
     if output is not None:
         return output
     if not input.dim():
@@ -238,7 +214,7 @@ def convolve(
         return convolve(input[None], weight, shape, bias, window, channels_last, path)[0]
     channels_last = channels_last or is_channels_last(input)
     options = *window, channels_last, path
-    if (output := _try_directly(conv2d_op, input, *weight, bias, *options)) is not None:
+    if (output := try_conv2d(input, *weight, bias, *options)) is not None:
         return output
     window.check(size, shape)
     codes, codebook, scales = weight = checked_weight(*weight, math.prod(shape[1:]))
@@ -302,7 +278,7 @@ def self_check(device: torch.device) -> None:
         for path in PATHS:
             compare(codebook_linear(input.to(device), *weight, path=path), input.double() @ dense.T)
         # Not the library's convolution, which on a GPU rounds to TF32.
-        for path in ("table", "fused", "winograd")[: 3 if device.type == "cpu" else 2]:
+        for path in ("table", "fused", "winograd", "tiled")[: 4 if device.type == "cpu" else 2]:
             compare(codebook_conv2d(images.to(device), *weight, 3, padding=1, path=path), convolved)
         expected = gradient_reference(gradient.double(), *exact)
         for pair in zip(codebook_gradient(gradient.to(device), *weight), expected, strict=True):

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "ops/convolution.h"
+#include "ops/direct.h"
 
 namespace compresslib::binary {
 namespace {
@@ -111,6 +112,8 @@ COMPRESSLIB_KERNELS(library) {
   library.impl("binary_unpack", TORCH_BOX(&unpack_op));
   library.impl("binary_linear", TORCH_BOX(&linear_op));
   library.impl("binary_conv2d", TORCH_BOX(&conv2d_op));
+  direct::offer<&linear_op>("binary_linear");
+  direct::offer<&conv2d_op>("binary_conv2d");
 }
 
 }  // namespace compresslib::binary

@@ -4,6 +4,7 @@
 #include <tuple>
 
 #include "ops/convolution.h"
+#include "ops/direct.h"
 
 namespace compresslib::codebook {
 namespace {
@@ -132,6 +133,8 @@ COMPRESSLIB_KERNELS(library) {
   library.impl("codebook_gradient", TORCH_BOX(&gradient_op));
   library.impl("codebook_linear", TORCH_BOX(&linear_op));
   library.impl("codebook_conv2d", TORCH_BOX(&conv2d_op));
+  direct::offer<&linear_op>("codebook_linear");
+  direct::offer<&conv2d_op>("codebook_conv2d");
 }
 
 }  // namespace compresslib::codebook

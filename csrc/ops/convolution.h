@@ -20,6 +20,9 @@ inline Convolution checked_convolution(Shape shape, int64_t output_channels, con
                                        const Integers& dilation, int64_t groups,
                                        bool channels_last) {
   STD_TORCH_CHECK(shape.size() == 4, "input must have 4 dimensions, not ", shape.size());
+  STD_TORCH_CHECK(
+      kernel.size() == 2 && stride.size() == 2 && dilation.size() == 2 && padding.size() == 4,
+      "a window has two kernel sizes, strides and dilations, and four paddings");
   const int64_t* sizes = shape.begin();
   const auto read_axis = [&](int index) {
     Axis axis{checked_size(sizes[2 + index], "the image size"),

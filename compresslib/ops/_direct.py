@@ -1,0 +1,66 @@
+"""The short way to an op, for calls in which Python's checks would take longer than the kernel."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, is_grad_enabled
+from torch._C import (
+    _are_functorch_transforms_active,
+    _is_any_autocast_enabled,
+    _is_torch_function_mode_enabled,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+)
+from torch._C._autograd import _profiler_enabled
+from torch.autograd import forward_ad
+from torch.compiler import is_compiling
+
+from ._backends import CUDA_LOADED, DIRECT_FUNCTIONS
+from ._registry import NATIVE_DTYPES
+
+
+def is_transformed() -> bool:
+    """By torch.func or for forward derivatives, neither of which the kernels know."""
+    return _are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def shortcut(op: Any) -> Callable[..., Tensor | None]:
+    """A function of the op's arguments that gives its output in plain inference, and else None.
+
+    The op checks its operands far faster than Python can. If it objects, the caller's long way
+    round puts them in order or names what is wrong.
+    """
+    name = op.name().partition("::")[2]
+
+    def attempt(*arguments: Any) -> Tensor | None:
+        input = arguments[0]
+        if (
+            is_compiling()
+            or input.dtype not in NATIVE_DTYPES
+            or _is_any_autocast_enabled()
+            or is_transformed()
+            or (is_grad_enabled() and torch._C._any_requires_grad(*arguments))
+        ):
+            return None
+        output: Tensor | None
+        if input.is_cpu:
+            # Past the dispatcher too, unless it has something to do or someone to tell.
+            if name in DIRECT_FUNCTIONS and not (
+                _is_torch_function_mode_enabled()
+                or _len_torch_dispatch_stack()
+                or _is_tracing()
+                or _profiler_enabled()
+                or input.is_neg()
+                or (output := DIRECT_FUNCTIONS[name](*arguments)) is None
+            ):
+                return output
+        elif not (input.is_cuda and CUDA_LOADED):
+            return None
+        try:
+            output = op(*arguments)
+        except (RuntimeError, IndexError, ValueError):
+            return None
+        return output
+
+    return attempt

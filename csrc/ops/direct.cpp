@@ -1,0 +1,104 @@
+// The Python module of the functions that direct.h makes.
+#include "ops/direct.h"
+
+// In the stable ABI from torch 2.14. Before that they are null, and the module stays empty.
+extern "C" {
+[[gnu::weak, gnu::visibility("default")]] AOTITorchError torch_tensor_from_pyobject(
+    void* object, AtenTensorHandle* tensor);
+[[gnu::weak, gnu::visibility("default")]] AOTITorchError torch_tensor_to_pyobject(
+    AtenTensorHandle tensor, void* type, void** object);
+}
+
+namespace compresslib::direct {
+namespace {
+
+PyObject *tensor_type, *parameter_type, *float32, *float16, *bfloat16;
+
+std::vector<PyMethodDef>& functions() {
+  static std::vector<PyMethodDef> all;
+  return all;
+}
+
+bool find_in_torch() {
+  const auto find = [](const char* module_name, const char* name) {
+    PyObject* module = PyImport_ImportModule(module_name);
+    PyObject* found = module ? PyObject_GetAttrString(module, name) : nullptr;
+    Py_XDECREF(module);
+    return found;
+  };
+  return (tensor_type = find("torch", "Tensor")) &&
+         (parameter_type = find("torch.nn", "Parameter")) && (float32 = find("torch", "float32")) &&
+         (float16 = find("torch", "float16")) && (bfloat16 = find("torch", "bfloat16"));
+}
+
+}  // namespace
+
+bool read(PyObject* object, std::optional<Tensor>& tensor) {
+  const auto* type = reinterpret_cast<PyObject*>(Py_TYPE(object));
+  AtenTensorHandle handle;
+  if ((type != tensor_type && type != parameter_type) ||
+      torch_tensor_from_pyobject(object, &handle))
+    return false;
+  tensor.emplace(handle);
+  int32_t layout;
+  // Torch's lazy zeros have no data.
+  return !aoti_torch_get_layout(handle, &layout) && layout == aoti_torch_layout_strided() &&
+         tensor->data_ptr();
+}
+
+bool read(PyObject* object, std::optional<std::optional<Tensor>>& tensor) {
+  tensor.emplace();
+  return object == Py_None || read(object, *tensor);
+}
+
+bool read(PyObject* object, std::optional<int64_t>& integer) {
+  if (!PyLong_CheckExact(object)) return false;
+  int overflow;
+  integer = PyLong_AsLongLongAndOverflow(object, &overflow);
+  return !overflow;
+}
+
+bool read(PyObject* object, std::optional<bool>& flag) {
+  flag = object == Py_True;
+  return PyBool_Check(object);
+}
+
+bool read(PyObject* object, std::optional<ScalarType>& type) {
+  if (object == float32) type = ScalarType::Float;
+  if (object == float16) type = ScalarType::Half;
+  if (object == bfloat16) type = ScalarType::BFloat16;
+  return type.has_value();
+}
+
+bool read(PyObject* object, std::optional<std::vector<int64_t>>& integers) {
+  const bool list = PyList_Check(object);
+  if (!list && !PyTuple_Check(object)) return false;
+  integers.emplace(Py_SIZE(object));
+  for (size_t i = 0; i < integers->size(); ++i) {
+    std::optional<int64_t> integer;
+    if (!read(list ? PyList_GetItem(object, i) : PyTuple_GetItem(object, i), integer)) return false;
+    (*integers)[i] = *integer;
+  }
+  return true;
+}
+
+PyObject* wrap(const Tensor& tensor) {
+  void* object;
+  if (torch_tensor_to_pyobject(tensor.get(), nullptr, &object)) return PyErr_NoMemory();
+  return static_cast<PyObject*>(object);
+}
+
+void add(const char* name, Function function) {
+  functions().push_back(
+      {name, reinterpret_cast<PyCFunction>(reinterpret_cast<void*>(function)), METH_FASTCALL});
+}
+
+PyMODINIT_FUNC PyInit_direct() {
+  if (!find_in_torch()) return nullptr;
+  if (!torch_tensor_from_pyobject || !torch_tensor_to_pyobject) functions().clear();
+  functions().push_back({});
+  static PyModuleDef module{PyModuleDef_HEAD_INIT, "direct", nullptr, -1, functions().data()};
+  return PyModule_Create(&module);
+}
+
+}  // namespace compresslib::direct
