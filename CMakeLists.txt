@@ -55,6 +55,12 @@ file(GLOB CPU_KERNELS CONFIGURE_DEPENDS csrc/cpu/*.cpp)
 file(GLOB CUDA_KERNELS CONFIGURE_DEPENDS csrc/cuda/*.cu)
 
 add_bindings(cpu_bindings ${CPU_KERNELS})
+# A quicker way in for small calls. It needs Python's stable ABI, which free-threaded builds lack.
+if(NOT Python_SOABI MATCHES "^cpython-[0-9]+t")
+  target_sources(cpu_bindings PRIVATE csrc/ops/direct.cpp)
+  target_include_directories(cpu_bindings SYSTEM PRIVATE ${Python_INCLUDE_DIRS})
+  target_compile_definitions(cpu_bindings PRIVATE COMPRESSLIB_DIRECT)
+endif()
 add_backend(baseline cpu_bindings ${CPU_KERNELS})
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   add_backend(avx2 cpu_bindings ${CPU_KERNELS})
@@ -64,11 +70,21 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
 endif()
 
 # The Huffman coder is a Python module. torch ships pybind11's headers, and it uses nothing else there.
-set(CODER csrc/coding/encode.cpp csrc/coding/decode.cpp)
-Python_add_library(coding MODULE WITH_SOABI csrc/coding/module.cpp ${CODER})
-target_include_directories(coding SYSTEM PRIVATE ${TORCH_DIR}/include)
-target_link_libraries(coding PRIVATE common)
+function(add_coder name)
+  Python_add_library(${name} MODULE ${ARGN}
+    csrc/coding/module.cpp csrc/coding/encode.cpp csrc/coding/decode.cpp)
+  target_include_directories(${name} SYSTEM PRIVATE ${TORCH_DIR}/include)
+  target_link_libraries(${name} PRIVATE common)
+endfunction()
+
+add_coder(coding WITH_SOABI)
 set_target_properties(coding PROPERTIES LIBRARY_OUTPUT_DIRECTORY ${LIBRARY_DIR})
+# For tests/fuzz.py.
+add_coder(coding_sanitized)
+set_target_properties(coding_sanitized PROPERTIES EXCLUDE_FROM_ALL ON)
+set(SANITIZERS -fsanitize=address,undefined -fno-sanitize-recover=all)
+target_compile_options(coding_sanitized PRIVATE ${SANITIZERS} -O1 -g -D_GLIBCXX_ASSERTIONS)
+target_link_options(coding_sanitized PRIVATE ${SANITIZERS})
 
 include(CheckLanguage)
 check_language(CUDA)

@@ -53,6 +53,12 @@ def _labels(layer: Any) -> dict[str, Any]:
     return {name: value for name, value in vars(layer).items() if name not in own}
 
 
+def allocate(module: ModuleT, device: Any) -> ModuleT:
+    """As `to_empty`, whose first use on meta tensors spends a second importing torch's compiler."""
+    module._apply(lambda t: torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=device))
+    return module
+
+
 def twin_of(
     layer: nn.Module, representation: str, settings: Mapping[str, Any], device: Any, dtype: Any
 ) -> Any:
@@ -62,7 +68,7 @@ def twin_of(
     twin = kind(**kind.options_of(layer), **settings, device="meta", dtype=dtype)
     if isinstance(layer, nn.Conv2d) and is_channels_last(layer.weight):
         twin.to(memory_format=torch.channels_last)
-    twin.to_empty(device=device).train(layer.training)
+    allocate(twin, device).train(layer.training)
     twin.requires_grad_(any(parameter.requires_grad for parameter in layer.parameters()))
     vars(twin).update(_labels(layer) | vars(twin))
     return twin

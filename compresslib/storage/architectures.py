@@ -18,14 +18,7 @@ _FACTS = {
     "labels": list,
 }
 _ARCHITECTURE = {"library": str, "name": str, "classes": int}
-_PREPROCESSING = {
-    "input_size": list[int],
-    "interpolation": str,
-    "mean": list[float | int],
-    "std": list[float | int],
-    "crop_pct": float | int,
-    "crop_mode": str,
-}
+_PREPROCESSING = ("input_size", "interpolation", "mean", "std", "crop_pct", "crop_mode")
 
 
 def check_facts(facts: Facts) -> None:
@@ -34,8 +27,6 @@ def check_facts(facts: Facts) -> None:
     if "architecture" in facts:
         for key, hint in _ARCHITECTURE.items():
             schema.check(facts["architecture"].get(key), hint, f"the architecture's {key}")
-    for key, value in facts.get("preprocessing", {}).items():
-        schema.check(value, _PREPROCESSING.get(key), f"the preprocessing's {key}")
 
 
 def require(module: str, extra: str = "vision") -> Any:

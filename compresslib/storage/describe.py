@@ -28,17 +28,17 @@ def _is_uniform(scales: Tensor) -> bool:
     )
 
 
-def _describe_codes(entry: Entry, layer: Any, planned: Mapping[str, int] | None) -> None:
+def _describe_codes(entry: Entry, layer: Any, planned_bytes: int | None) -> None:
     bits = code_bits(layer.coding.levels)
     entry.shape, entry.stored = list(layer.coding.shape), bits
     entry.channels_last = isinstance(layer, Conv2dShell) and layer.channels_last
     # Training changes the signs of a binary layer, and should not change the size of its file.
     if not isinstance(layer, CodebookLayer) or layer.codes.is_meta:
         return
-    if planned is None:
+    if planned_bytes is None:
         packing = smallest_packing(layer.indices(), bits)
     else:
-        packing = Packing(1, planned[entry.names[0].rpartition(".")[0]])
+        packing = Packing(1, planned_bytes)
     if packing.bytes < entry.uncoded_bytes:
         entry.group, entry.coded_bytes = packing
 
@@ -52,6 +52,7 @@ def describe(
     """
     manifest = Manifest()
     owners: dict[int, CompressedLayer] = {}
+    sizes = {model.get_submodule(name): size for name, size in (planned or {}).items()}
     precision: dict[int, torch.dtype] = {}
     uniform: set[int] = set()
     for name, module in model.named_modules():
@@ -70,7 +71,7 @@ def describe(
             )
             if module.coding:
                 owners[id(getattr(module, module.coding.name))] = module
-            if isinstance(module, CodebookLayer) and _is_uniform(module.scales):
+            if isinstance(module, CodebookLayer) and module.columns and _is_uniform(module.scales):
                 uniform.add(id(module.scales))
 
     entries: dict[int, Entry] = {}
@@ -85,7 +86,7 @@ def describe(
         entry = Entry([name], list(tensor.shape), dtype, dtype)
         if (layer := owners.get(id(tensor))) and layer.coding:
             entry.resident_bytes = tensor.nbytes
-            _describe_codes(entry, layer, planned)
+            _describe_codes(entry, layer, sizes.get(layer))
         else:
             narrow = precision.get(id(tensor))
             if narrow and not tensor.is_meta and torch.equal(tensor.to(narrow).to(tensor), tensor):

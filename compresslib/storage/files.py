@@ -9,13 +9,13 @@ import torch
 from torch import Tensor, nn
 
 from ..nn.activations import takes_signs
-from ..nn.layer import CompressedLayer, Conv2dShell
+from ..nn.layer import CompressedLayer
 from ..nn.notes import set_note
-from ..nn.swap import adds_behaviour, compressed_type, replace, twin_of
-from ..quantize.methods import code_bits
+from ..nn.swap import allocate, replace
 from . import architectures, bits, container, huffman
-from .describe import describe, plain_options
-from .manifest import Entry, Manifest, dtype_named, qualified
+from .describe import describe
+from .fitting import Twins, fitted_twins, slots_of
+from .manifest import Entry, Manifest, dtype_named
 
 
 def _check_codes(indices: Tensor, layer: Any, name: str) -> None:
@@ -42,6 +42,8 @@ def _decode(entry: Entry, data: Tensor) -> Tensor:
         return huffman.decode(data, entry.count, int(entry.stored), entry.group).view(entry.shape)
     if isinstance(entry.stored, int):
         return bits.unpack(data, entry.count, entry.stored).view(entry.shape)
+    if entry.stored == "bool" and (data > 1).any():
+        raise ValueError("a bool is neither 0 nor 1")
     values = torch.empty(entry.count, dtype=dtype_named(entry.stored))
     values.view(torch.uint8).copy_(data.repeat(entry.count) if entry.uniform else data)
     tensor = values.view(entry.shape).to(dtype_named(entry.dtype))
@@ -57,6 +59,7 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
                 "save the binary model that it was decompressed from"
             )
     manifest, sources = describe(model)
+    manifest.check()
     parts = [
         _encode(entry, source) for entry, source in zip(manifest.tensors, sources, strict=True)
     ]
@@ -67,67 +70,41 @@ def _device_of(tensor: Tensor) -> torch.device:
     return torch.device("cpu") if tensor.is_meta else tensor.device
 
 
-def _twins(manifest: Manifest, model: nn.Module) -> dict[nn.Module, CompressedLayer]:
-    """An empty compressed layer for each that the file holds, by the layer that it will replace."""
-    modules, twins = dict(model.named_modules()), {}
-    channels_last = {e.names[0].rpartition(".")[0] for e in manifest.tensors if e.channels_last}
-    for name, spec in manifest.layers.items():
-        layer = modules.get(name)
-        kind = None if layer is None else compressed_type(layer, spec.representation)
-        if layer is None or kind is None or kind.dense_type.__name__ != spec.kind:
-            found = "nothing" if layer is None else f"a {type(layer).__name__}"
-            raise ValueError(f"the file has a {spec.kind} at {name!r}, and the model has {found}")
-        if not isinstance(layer, CompressedLayer) and adds_behaviour(layer, kind.dense_type):
-            raise ValueError(f"{name!r} is a {type(layer).__name__}, whose behaviour would be lost")
-        if (options := plain_options(kind.options_of(layer))) != spec.options:
-            raise ValueError(f"{name!r} has {spec.options} in the file, and {options} in the model")
-        twin = twins[layer] = twin_of(layer, spec.representation, spec.settings, "meta", None)
-        if isinstance(twin, Conv2dShell):
-            twin.channels_last = name in channels_last
-    return twins
+def _fitted(manifest: Manifest, model: nn.Module, path: Path) -> Twins:
+    try:
+        return fitted_twins(manifest, model)
+    except ValueError as error:
+        raise ValueError(f"{path} does not fit this model: {error}") from None
 
 
-def _slots(model: nn.Module, twins: dict[nn.Module, CompressedLayer]) -> dict[str, Any]:
-    """What the model's state will hold after the swap: tensors, and for codes their layer."""
-    slots: dict[str, Any] = dict(model.state_dict(keep_vars=True))
-    for name, module in model.named_modules(remove_duplicate=False):
-        if twin := twins.get(module):
-            for key in module.state_dict():
-                del slots[qualified(name, key)]
-            slots |= twin.state_dict(prefix=qualified(name, ""), keep_vars=True)
-            if twin.coding:
-                slots[qualified(name, twin.coding.name)] = twin
-    return slots
+def _named_model(manifest: Manifest, path: Path) -> nn.Module:
+    if "architecture" not in manifest.facts:
+        raise ValueError(f"{path} does not name an architecture; pass the model to load into")
+    # The classifier is built at the size that the file asks for, so it must hold one that large.
+    classes = manifest.facts["architecture"]["classes"]
+    if classes and not any(entry.count and classes in entry.shape for entry in manifest.tensors):
+        raise ValueError(f"{path} claims {classes} classes, and holds no tensor of that size")
+    return architectures.build(manifest.facts)
 
 
-def _check_fit(manifest: Manifest, model: nn.Module, slots: dict[str, Any]) -> None:
-    entries = {name: entry for entry in manifest.tensors for name in entry.names}
-    for names, place in (entries.keys() - slots, "file"), (slots.keys() - entries, "model"):
-        if names:
-            raise ValueError(
-                f"{len(names)} tensors are only in the {place}, such as {min(names)!r}"
-            )
-    first_names: dict[int, str] = {}
-    for name, slot in slots.items():
-        entry = entries[name]
-        if entries[other := first_names.setdefault(id(slot), name)] is not entry:
-            raise ValueError(f"{other!r} and {name!r} are tied in the model, but not in the file")
-        coded = isinstance(slot, CompressedLayer)
-        shape = list(slot.coding.shape if coded else slot.shape)
-        if entry.shape != shape:
-            raise ValueError(f"{name!r} is {entry.shape} in the file, and {shape} in the model")
-        if coded:
-            fitting = entry.stored == code_bits(slot.coding.levels)
-        else:
-            floating = dtype_named(entry.dtype).is_floating_point
-            fitting = isinstance(entry.stored, str) and floating == slot.is_floating_point()
-        if not fitting:
-            raise ValueError(f"{name!r} is stored as {entry.stored}, which does not suit the model")
-    for name, buffer in model.named_buffers():
-        if buffer.is_meta and name not in slots and name not in model.state_dict():
-            raise ValueError(
-                f"no file holds the buffer {name!r}, so it cannot be on the meta device"
-            )
+def _state(manifest: Manifest, parts: list[Tensor], slots: dict[str, Any]) -> Any:
+    state = OrderedDict[str, Tensor]()
+    for entry, data in zip(manifest.tensors, parts, strict=True):
+        name = entry.names[0]
+        try:
+            tensor, slot = _decode(entry, data), slots[name]
+        except (ValueError, NotImplementedError) as error:
+            raise ValueError(f"cannot decode {name!r}: {error}") from None
+        if isinstance(slot, CompressedLayer) and slot.coding:
+            _check_codes(tensor, slot, name)
+            slot.set_indices(tensor)
+            tensor = getattr(slot, slot.coding.name)
+        elif isinstance(slot, Tensor):
+            tensor = tensor.to(_device_of(slot))
+            if isinstance(slot, nn.Parameter):  # one object for all of its names keeps it tied
+                tensor = nn.Parameter(tensor, slot.requires_grad)
+        state |= dict.fromkeys(entry.names, tensor)
+    return state
 
 
 def load(path: str | os.PathLike[str], model: nn.Module | None = None) -> nn.Module:
@@ -137,33 +114,15 @@ def load(path: str | os.PathLike[str], model: nn.Module | None = None) -> nn.Mod
     It is unchanged after an error. Tensors take the file's dtypes and the model's devices, and
     modules that were saved in eval mode are put in it.
     """
-    manifest, parts = container.read(Path(path))
-    if model is None:
-        if "architecture" not in manifest.facts:
-            raise ValueError(f"{path} does not name an architecture; pass the model to load into")
-        model = architectures.build(manifest.facts)
-    try:
-        twins = _twins(manifest, model)
-        slots = _slots(model, twins)
-        _check_fit(manifest, model, slots)
-    except ValueError as error:
-        raise ValueError(f"{path} does not fit this model: {error}") from None
-
+    manifest, parts = container.read(path := Path(path))
+    model = _named_model(manifest, path) if model is None else model
+    twins = _fitted(manifest, model, path)
     for layer, twin in twins.items():
-        twin.to_empty(device=_device_of(next(layer.parameters())))
-    slots = _slots(model, twins)
-    state: Any = OrderedDict()
-    for entry, data in zip(manifest.tensors, parts, strict=True):
-        tensor, slot = _decode(entry, data), slots[entry.names[0]]
-        if isinstance(slot, CompressedLayer) and slot.coding:
-            _check_codes(tensor, slot, entry.names[0])
-            slot.set_indices(tensor)
-            tensor = getattr(slot, slot.coding.name)
-        elif isinstance(slot, Tensor):
-            tensor = tensor.to(_device_of(slot))
-            if isinstance(slot, nn.Parameter):  # one object for all of its names keeps it tied
-                tensor = nn.Parameter(tensor, slot.requires_grad)
-        state |= dict.fromkeys(entry.names, tensor)
+        allocate(twin, _device_of(next(layer.parameters())))
+    try:
+        state = _state(manifest, parts, slots_of(model, twins))
+    except ValueError as error:
+        raise ValueError(f"{path} is malformed: {error}") from None
 
     model = replace(model, twins)
     state._metadata = model.state_dict()._metadata  # type: ignore[attr-defined]

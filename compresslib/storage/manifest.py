@@ -82,11 +82,9 @@ class Entry:
         if isinstance(self.stored, int):
             valid = len(self.shape) == 2 and 0 < self.stored * max(1, self.group) <= WIDEST_SYMBOL
         else:
-            narrowed = dtype_named(self.stored) in (torch.float16, torch.bfloat16)
+            narrowed = dtype_named(self.stored).is_floating_point
             valid = self.stored == self.dtype or (narrowed and dtype.is_floating_point)
             valid &= not self.group and (len(self.shape) == 4 or not self.channels_last)
-        if self.uniform:
-            valid &= len(self.shape) == 1 and name.rpartition(".")[2] == "scales"
         if not valid or bool(self.group) != bool(self.coded_bytes):
             raise ValueError(f"no tensor is stored as {self}")
         # Each symbol takes a bit or more.
@@ -133,7 +131,7 @@ class LayerSpec:
 
 def _note(precision: dict[str, str], **fields: Any) -> Note:
     dtypes = {name: dtype_named(dtype) for name, dtype in precision.items()}
-    if not {*dtypes.values()} <= {torch.float16, torch.bfloat16}:
+    if not all(dtype.is_floating_point for dtype in dtypes.values()):
         raise ValueError(f"tensors are not rounded to {precision}")
     return schema.build(Note, fields | {"precision": dtypes})
 
@@ -182,14 +180,19 @@ class Manifest:
             )
         except (TypeError, KeyError, AttributeError, RecursionError, zlib.error) as error:
             raise ValueError(f"{type(error).__name__}: {error}") from None
-        manifest._check(version)
+        manifest.check(version)
         return manifest
 
-    def _check(self, version: int) -> None:
+    def check(self, version: int = VERSION) -> None:
         schema.check(self.training, dict[str, bool], "training")
         check_facts(self.facts)
         for entry in self.tensors:
             entry.check()
+            module, _, name = entry.names[0].rpartition(".")
+            # The codes beside them take room, and so put a limit on how many there can be.
+            beside_codes = module in self.layers and self.layers[module].weights
+            if entry.uniform and not (name == "scales" and beside_codes):
+                raise ValueError(f"{entry.names[0]!r} cannot be stored as one value")
         names = [name for entry in self.tensors for name in entry.names]
         if len(set(names)) < len(names):
             raise ValueError("two tensors have the same name")

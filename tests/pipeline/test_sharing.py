@@ -2,7 +2,7 @@ import copy
 
 import pytest
 import torch
-from models import correlated, error, images, layers, mlp, needs_greenlet, trained_convnet
+from models import convnet, correlated, error, images, layers, mlp, needs_greenlet, trained_convnet
 from torch import nn
 
 import compresslib as cl
@@ -79,6 +79,61 @@ def test_pruned_weights_stay_zero(bits, calibrated):
     for place in 0, 3, 8:
         assert not small[place].weight[model[place].weight == 0].any()
         assert small[place].weight.count_nonzero() > 0.25 * model[place].weight.count_nonzero()
+
+
+class Noisy(torch.optim.SGD):
+    def step(self):
+        for parameter in self.param_groups[0]["params"]:
+            parameter.data += 0.01 * torch.randn_like(parameter)
+
+
+@pytest.mark.parametrize("few_values", [False, True])
+@pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.AdamW, torch.optim.Rprop, Noisy])
+def test_zeros_survive_training_copying_and_saving(kind, few_values, device, tmp_path):
+    model = pruned(trained_convnet()).to(device)
+    for place in (3, 8) if few_values else ():
+        model[place].weight.data.sign_()
+    small, inputs = cl.compress(model, method=cl.Shared(3)), images(1)[0].to(device)
+
+    def train(student):
+        before = student[3].weight.detach()
+        decay = {} if kind is torch.optim.Rprop else {"weight_decay": 0.1}
+        optimizer = kind(student.parameters(), 0.01, **decay)
+        for _ in range(2):
+            optimizer.zero_grad()
+            student(inputs).square().mean().backward()
+            optimizer.step()
+        assert not torch.equal(student[3].weight, before)
+        for place in 3, 8:
+            assert not student[place].weight[model[place].weight == 0].any()
+        torch.testing.assert_close(
+            student(inputs), cl.decompress(student)(inputs), rtol=1e-2, atol=1e-2
+        )
+        return student
+
+    cl.save(small := train(copy.deepcopy(small)), tmp_path / "file")
+    loaded = cl.load(tmp_path / "file", convnet().to(device))
+    assert torch.equal(loaded(inputs), small(inputs))
+    train(loaded)
+    cl.distill(loaded, model, images(2), epochs=1)
+    assert not loaded[3].weight[model[3].weight == 0].any()
+
+
+@pytest.mark.parametrize("assign", [False, True])
+@pytest.mark.parametrize("strict", [False, True])
+@pytest.mark.parametrize("shares", [(0, 0.9), (0.9, 0)])
+def test_a_state_dict_carries_its_pruning_or_its_lack_of_it(shares, strict, assign, tmp_path):
+    first, second = (
+        cl.compress(
+            pruned(nn.Linear(64, 64), share) if share else nn.Linear(64, 64), method=cl.Shared(4)
+        )
+        for share in shares
+    )
+    torch.save(dict(first.state_dict()), tmp_path / "state")
+    second.load_state_dict(torch.load(tmp_path / "state", weights_only=True), strict, assign)
+    inputs = torch.randn(3, 64)
+    assert second.pruned == first.pruned == bool(shares[0])
+    assert torch.equal(second(inputs), first(inputs))
 
 
 def test_a_stray_zero_is_kept_unless_it_costs_much_of_the_table():

@@ -1,0 +1,75 @@
+"""Turns a compressed file into an ordinary state dict, with no model code."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors.torch import save as serialise
+from torch import nn
+
+from ..nn.swap import LAYER_TYPES, decompress
+from . import container
+from .atomic import replacing
+from .files import load
+from .manifest import LayerSpec, Manifest, dtype_named, qualified
+
+
+class _Node(nn.Module):
+    """Holds modules and tensors under any names, even those of a Module's own attributes."""
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in vars(self).get("_buffers", ()) and isinstance(value, torch.Tensor):
+            self._buffers[name] = value
+        else:
+            object.__setattr__(self, name, value)
+
+
+def _dense_layer(spec: LayerSpec) -> nn.Module:
+    for kind in LAYER_TYPES:
+        names = {*kind.option_names, "bias"}
+        if kind.dense_type.__name__ == spec.kind and spec.options.keys() == names:
+            try:
+                return kind.dense_type(**spec.options, device="meta")
+            except (TypeError, RuntimeError, ArithmeticError, LookupError):
+                break
+    raise ValueError(f"there is no {spec.kind} with the options {spec.options}")
+
+
+def stand_in(manifest: Manifest) -> nn.Module:
+    """A skeleton with the file's names and shapes. It cannot be run."""
+    if "" in manifest.layers:
+        return _dense_layer(manifest.layers[""])
+    root, layers = _Node(), {name: _dense_layer(spec) for name, spec in manifest.layers.items()}
+
+    def place(name: str, slots: str, value: Any) -> None:
+        *parents, last = name.split(".")
+        node: Any = root
+        for parent in parents:
+            node = node._modules.setdefault(parent, _Node())
+        getattr(node, slots)[last] = value
+
+    for entry in manifest.tensors:
+        modules = [name.rpartition(".")[0] for name in entry.names]
+        layer = layers.get(modules[0])
+        tensor = torch.empty(entry.shape, dtype=dtype_named(entry.dtype), device="meta")
+        for name, module in zip(entry.names, modules, strict=True):
+            if layer is None:
+                place(name, "_buffers", tensor)
+            elif isinstance(entry.stored, int) or name == qualified(module, "latent"):
+                place(module, "_modules", layer)
+    return root
+
+
+def export_dense(source: Path, path: Path) -> None:
+    """Write safetensors that the dense model's `load_state_dict` takes. Ties become copies."""
+    manifest = container.read(source)[0]
+    for name, spec in manifest.layers.items():
+        if spec.settings.get("activations"):
+            raise ValueError(
+                f"{name!r} takes the signs of its input, as no state dict can; export to ONNX"
+            )
+    with replacing(path) as file:
+        state = decompress(load(source, stand_in(manifest))).state_dict()
+        copies = {name: t.clone(memory_format=torch.contiguous_format) for name, t in state.items()}
+        del state
+        file.write(serialise(copies, {"format": "pt"}))

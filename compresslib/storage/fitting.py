@@ -1,0 +1,102 @@
+"""Checks that a file fits a skeleton, without changing that or taking memory."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..nn.layer import CompressedLayer, Conv2dShell
+from ..nn.swap import adds_behaviour, compressed_type, twin_of
+from ..quantize.methods import code_bits
+from .describe import plain_options
+from .manifest import Manifest, dtype_named, qualified
+
+Twins = dict[nn.Module, CompressedLayer]
+
+
+def _kind(dtype: torch.dtype) -> tuple[bool, bool]:
+    return dtype.is_floating_point, dtype.is_complex
+
+
+def _twins(manifest: Manifest, model: nn.Module) -> Twins:
+    """An empty compressed layer for each that the file holds, by the layer that it will replace."""
+    modules, twins = dict(model.named_modules()), {}
+    channels_last = {e.names[0].rpartition(".")[0] for e in manifest.tensors if e.channels_last}
+    for name, spec in manifest.layers.items():
+        layer = modules.get(name)
+        kind = None if layer is None else compressed_type(layer, spec.representation)
+        if layer is None or kind is None or kind.dense_type.__name__ != spec.kind:
+            found = "nothing" if layer is None else f"a {type(layer).__name__}"
+            raise ValueError(f"the file has a {spec.kind} at {name!r}, and the model has {found}")
+        if not isinstance(layer, CompressedLayer) and adds_behaviour(layer, kind.dense_type):
+            raise ValueError(f"{name!r} is a {type(layer).__name__}, whose behaviour would be lost")
+        if (options := plain_options(kind.options_of(layer))) != spec.options:
+            raise ValueError(f"{name!r} has {spec.options} in the file, and {options} in the model")
+        twin = twins[layer] = twin_of(layer, spec.representation, spec.settings, "meta", None)
+        if spec.weights != twin.rows * twin.columns:
+            raise ValueError(f"{name!r} cannot have {spec.weights} weights")
+        if isinstance(twin, Conv2dShell):
+            twin.channels_last = name in channels_last
+    return twins
+
+
+def slots_of(model: nn.Module, twins: Twins) -> dict[str, Any]:
+    """What the model's state will hold after the swap: tensors, and for codes their layer."""
+    slots: dict[str, Any] = dict(model.state_dict(keep_vars=True))
+    for name, module in model.named_modules(remove_duplicate=False):
+        if twin := twins.get(module):
+            for key in module.state_dict():
+                del slots[qualified(name, key)]
+            slots |= twin.state_dict(prefix=qualified(name, ""), keep_vars=True)
+            if twin.coding:
+                slots[qualified(name, twin.coding.name)] = twin
+    return slots
+
+
+def _check_tensors(manifest: Manifest, model: nn.Module, slots: dict[str, Any]) -> None:
+    entries = {name: entry for entry in manifest.tensors for name in entry.names}
+    for names, place in (entries.keys() - slots, "file"), (slots.keys() - entries, "model"):
+        if names:
+            raise ValueError(
+                f"{len(names)} tensors are only in the {place}, such as {min(names)!r}"
+            )
+    first_names: dict[int, str] = {}
+    for name, slot in slots.items():
+        entry = entries[name]
+        if entries[other := first_names.setdefault(id(slot), name)] is not entry:
+            raise ValueError(f"{other!r} and {name!r} are tied in the model, but not in the file")
+        coded = isinstance(slot, CompressedLayer)
+        if not coded and (not isinstance(slot, Tensor) or nn.parameter.is_lazy(slot)):
+            raise ValueError(f"{name!r} is lazy or not a tensor in the model")
+        shape = list(slot.coding.shape if coded else slot.shape)
+        if entry.shape != shape:
+            raise ValueError(f"{name!r} is {entry.shape} in the file, and {shape} in the model")
+        if coded:
+            fitting = entry.stored == code_bits(slot.coding.levels)
+            fitting &= slots[entry.names[0]] is slot
+        else:
+            fitting = isinstance(entry.stored, str)
+            fitting &= _kind(dtype_named(entry.dtype)) == _kind(slot.dtype)
+        if not fitting:
+            raise ValueError(f"{name!r} is stored as {entry.stored}, which does not suit the model")
+    for name, buffer in model.named_buffers():
+        if buffer.is_meta and name not in slots and name not in model.state_dict():
+            raise ValueError(
+                f"no file holds the buffer {name!r}, so it cannot be on the meta device"
+            )
+
+
+def _check_notes(manifest: Manifest, model: nn.Module, twins: Twins) -> None:
+    for name, module in model.named_modules():
+        for key in manifest.notes[name].precision if name in manifest.notes else ():
+            owner = twins.get(module, module)
+            if owner._parameters.get(key, owner._buffers.get(key)) is None:
+                raise ValueError(f"the file rounds {qualified(name, key)!r}, which the model lacks")
+
+
+def fitted_twins(manifest: Manifest, model: nn.Module) -> Twins:
+    """The file's compressed layers on the meta device, by the layers that they will replace."""
+    twins = _twins(manifest, model)
+    _check_tensors(manifest, model, slots_of(model, twins))
+    _check_notes(manifest, model, twins)
+    return twins
