@@ -10,6 +10,7 @@ from .pipeline.compress import compress, plan
 from .pipeline.report import Report, report
 from .quantize.methods import PQ, Binary, Dense, Shared
 from .storage.files import load, save
+from .storage.onnx_export import export_onnx
 from .train.distill import distill
 from .train.fit import fit
 from .train.settings import History
@@ -27,6 +28,7 @@ __all__ = [
     "compress",
     "decompress",
     "distill",
+    "export_onnx",
     "fit",
     "freeze",
     "load",
