@@ -42,15 +42,18 @@ def graphed(calls: Iterable[Call]) -> Call:
     return graph.replay
 
 
-def race(case: str, entrants: dict[str, Call], device: str, per: int = 1) -> Row:
+def race(
+    case: str, entrants: dict[str, Call], device: str, per: int = 1, rounds: int = ROUNDS
+) -> Row:
     """Median times, taken in turns so that drift hits all alike. Each call does `per` runs."""
     round_seconds = 0.004 if device == "cuda" else 0.03
     repeats = {}
     for name, call in entrants.items():
-        _seconds(call, 2, device)
-        repeats[name] = max(1, int(round_seconds / _seconds(call, 1, device)))
+        if (seconds := _seconds(call, 1, device)) < 1:  # a long call has warmed itself up
+            seconds = min(_seconds(call, 1, device) for _ in range(2))
+        repeats[name] = max(1, int(round_seconds / seconds))
     times: dict[str, list[float]] = {name: [] for name in entrants}
-    for _ in range(ROUNDS):
+    for _ in range(rounds):
         for name, call in entrants.items():
             times[name].append(_seconds(call, repeats[name], device) / per * 1e6)
     medians = {name: statistics.median(values) for name, values in times.items()}

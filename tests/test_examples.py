@@ -75,3 +75,13 @@ def test_the_reloaded_models_have_learned(
     errors = re.findall(r"test error \((\d+) of 40\)", capsys.readouterr().out)
     assert len(errors) == variants
     assert max(map(int, errors)) <= 8
+
+
+def test_the_distilled_student_has_learned(tmp_path, monkeypatch, capsys):
+    write_mnist(tmp_path)
+    options = ["--widths", "64", "32", "--epochs", "100", "--float32"]
+    monkeypatch.setattr(sys, "argv", ["distill_mnist.py", str(tmp_path), *options])
+    runpy.run_path(EXAMPLES / "distill_mnist.py", run_name="__main__")
+    errors = dict(re.findall(r"(.+): (\d+) errors of 40", capsys.readouterr().out))
+    assert len(errors) == 4 and int(errors["student alone"]) == 0
+    assert int(errors["student distilled"]) <= int(errors["teacher"]) + 4
