@@ -7,6 +7,7 @@ from .nn.swap import decompress
 from .pipeline.binarize import binarize
 from .pipeline.compare import Comparison, compare
 from .pipeline.compress import compress, plan
+from .pipeline.recipes import BitGoesDown
 from .pipeline.report import Report, report
 from .quantize.methods import PQ, Binary, Dense, Shared
 from .storage.files import load, save
@@ -18,6 +19,7 @@ from .train.settings import History
 __all__ = [
     "PQ",
     "Binary",
+    "BitGoesDown",
     "Comparison",
     "Dense",
     "History",

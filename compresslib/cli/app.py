@@ -6,6 +6,7 @@ import typer
 
 from .compress import compress
 from .display import say
+from .distill import distill
 from .doctor import doctor
 from .evaluate import evaluate
 from .export import export
@@ -17,13 +18,13 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in compress, evaluate, inspect, export, doctor:
+for command in compress, distill, evaluate, inspect, export, doctor:
     app.command()(command)
 
 
 def main(arguments: list[str] | None = None) -> None:
     try:
         app(arguments, prog_name="compresslib")
-    except (ValueError, OSError, ModuleNotFoundError) as error:
+    except (ValueError, FloatingPointError, OSError, ModuleNotFoundError) as error:
         say(f"Error: {error}")
         sys.exit(2)

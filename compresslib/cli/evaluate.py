@@ -11,15 +11,15 @@ from torch import nn
 
 from ..pipeline.compare import Comparison, compare
 from ..storage import container
-from ..storage.architectures import fingerprint
 from ..storage.files import load
 from .display import progress_bar, say, show
 from .images import Preprocessing, check_image, image_batches
 from .labels import Classes, labelled_images
-from .models import is_published, open_model, open_published
+from .models import check_made_from, open_dense, unnamed_dense
 from .options import (
     AsJson,
     Channels,
+    Dense,
     Device,
     ImageSize,
     MaxDrop,
@@ -60,6 +60,27 @@ class Evaluation:
             return compare(dense, small, batches())
 
 
+def evaluation_beside(
+    data: list[Path],
+    val: Path | None,
+    model: nn.Module,
+    preprocessing: Preprocessing,
+    facts: dict[str, Any],
+    max_drop: float | None,
+) -> Evaluation | None:
+    """The evaluation of a model that is to learn from the images in `data`."""
+    if val is None:
+        if max_drop is not None:
+            raise ValueError("--max-drop needs labelled images in --val")
+        return None
+    evaluation = Evaluation(val, model, preprocessing, facts, max_drop is not None)
+    if {path.resolve() for path in data} & {path.resolve() for path in evaluation.paths}:
+        raise ValueError(
+            "--data and --val share images, so the evaluation would flatter the result"
+        )
+    return evaluation
+
+
 def check_drop(comparison: Comparison, max_drop: float | None) -> None:
     if max_drop is not None:
         assert comparison.dense_top1 is not None and comparison.small_top1 is not None
@@ -72,9 +93,7 @@ def check_drop(comparison: Comparison, max_drop: float | None) -> None:
 def evaluate(
     file: Annotated[Path, typer.Argument(help="A compressed model.")],
     data: Annotated[Path, typer.Option(help="Class folders of images, or a file,label CSV.")],
-    model: Annotated[
-        str | None, typer.Option(help="The dense model, unless the file names it.")
-    ] = None,
+    model: Dense = None,
     weights: Weights = None,
     max_drop: MaxDrop = None,
     image_size: ImageSize = None,
@@ -87,26 +106,15 @@ def evaluate(
     facts = container.read(file)[0].facts
     if not data.exists():
         raise FileNotFoundError(f"there is no file or folder {data}")
-    place, source = device_named(device), None
-    if model:
-        source = open_model(model, weights)
-    elif weights:
-        raise ValueError("--weights needs --model")
-    elif is_published(facts.get("origin", "")):
-        source = open_published(facts["origin"])
-    elif max_drop is not None or "architecture" not in facts:
-        raise ValueError(
-            f"{file} does not name its dense model; pass --model, and --weights if it needs them"
-        )
-    else:
+    place, source = device_named(device), open_dense(facts, model, weights)
+    if source is None:
+        if max_drop is not None or "architecture" not in facts:
+            raise unnamed_dense(file)
         say("The file does not name its dense weights; pass --model to compare with them.")
 
     small = load(file, copy.deepcopy(source.model) if source else None).to(place).eval()
     if source:
-        if facts.get("dense", actual := fingerprint(source.model)) != actual:
-            raise ValueError(
-                f"{file} was made from other dense weights; check --model and --weights"
-            )
+        check_made_from(file, facts, source)
         facts = source.facts | facts
     preprocessing = preprocessing_for(facts, image_size, mean, std)
     evaluation = Evaluation(

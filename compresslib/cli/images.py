@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.data import DataLoader, Dataset
 
 from ..storage.architectures import require
 from ..train.batches import main_outputs
@@ -31,7 +32,9 @@ SUFFIXES = {
     ".ppm",
     ".pgm",
 }
-_BATCH = 25
+BATCH = 25
+_MOST_WORKERS = 8
+_SMALLEST_CROP = 0.35  # of an image's area
 
 
 @dataclass(frozen=True)
@@ -137,8 +140,44 @@ def image_batches(
     paths: Sequence[Path], preprocessing: Preprocessing, model: nn.Module
 ) -> Iterator[Tensor]:
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        for start in range(0, len(paths), _BATCH):
+        for start in range(0, len(paths), BATCH):
             images = pool.map(
-                lambda path: preprocessing(read_image(path)), paths[start : start + _BATCH]
+                lambda path: preprocessing(read_image(path)), paths[start : start + BATCH]
             )
             yield torch.stack(list(images)).to(next(model.parameters()).dtype)
+
+
+class _Views(Dataset[Tensor]):
+    """A new crop of an image each time. The teacher sees it too, so no label has to survive it."""
+
+    def __init__(self, paths: Sequence[Path], images: Preprocessing, dtype: torch.dtype) -> None:
+        self._paths, self._dtype = paths, dtype
+        self._mode = "L" if images.input_size[0] == 1 else "RGB"
+        self._transform = require("timm.data").create_transform(
+            input_size=tuple(images.input_size),
+            is_training=True,
+            scale=(_SMALLEST_CROP, 1),
+            color_jitter=None,
+            interpolation=images.interpolation,
+            mean=images.mean,
+            std=images.std,
+        )
+
+    def __len__(self) -> int:
+        return len(self._paths)
+
+    def __getitem__(self, index: int) -> Tensor:
+        return self._transform(read_image(self._paths[index]).convert(self._mode)).to(self._dtype)
+
+
+def training_loader(
+    paths: Sequence[Path], preprocessing: Preprocessing, model: nn.Module, batch: int = BATCH
+) -> DataLoader[Tensor]:
+    for path in paths:
+        check_image(path)
+    weight = next(model.parameters())
+    # On the CPU, decoding is a small part of a step, and workers would take the model's cores.
+    workers = 0 if weight.is_cpu else min(_MOST_WORKERS, len(os.sched_getaffinity(0)))
+    views = _Views(paths, preprocessing, weight.dtype)
+    lone = len(paths) > 1 and len(paths) % batch == 1  # BatchNorm cannot train on one image
+    return DataLoader(views, batch, shuffle=True, num_workers=workers, drop_last=lone)

@@ -14,7 +14,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import nn
 
-from ..storage.architectures import Facts, configured, rebuilds, require
+from ..storage.architectures import Facts, configured, fingerprint, rebuilds, require
 from .images import Preprocessing
 
 _FACTORY = re.compile(r"[\w.]+:[\w.]+")
@@ -139,3 +139,23 @@ def open_model(name: str, weights: Path | None) -> Source:
         _load_weights(source.model, state, weights)
     source.model.eval()
     return source
+
+
+def open_dense(facts: Facts, name: str | None, weights: Path | None) -> Source | None:
+    """The model that the options name, or else the public one that a file's facts name."""
+    if name:
+        return open_model(name, weights)
+    if weights:
+        raise ValueError("--weights needs --model")
+    return open_published(facts["origin"]) if is_published(facts.get("origin", "")) else None
+
+
+def unnamed_dense(file: Path) -> ValueError:
+    return ValueError(
+        f"{file} does not name its dense model; pass --model, and --weights if it needs them"
+    )
+
+
+def check_made_from(file: Path, facts: Facts, source: Source) -> None:
+    if facts.get("dense", actual := fingerprint(source.model)) != actual:
+        raise ValueError(f"{file} was made from other dense weights; check --model and --weights")

@@ -1,5 +1,6 @@
 """Options that several commands share."""
 
+import os
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
@@ -13,6 +14,12 @@ from .display import say
 from .images import Preprocessing
 
 Weights = Annotated[Path | None, typer.Option(help="A state dict for the dense model.")]
+Output = Annotated[Path, typer.Option("--output", "-o", help="The file to write.")]
+Dense = Annotated[str | None, typer.Option(help="The dense model, unless the file names it.")]
+Val = Annotated[Path | None, typer.Option(help="Images to evaluate the result on.")]
+Workdir = Annotated[
+    Path | None, typer.Option(help="A folder for progress. The same command goes on from it.")
+]
 MaxDrop = Annotated[
     float | None,
     typer.Option(min=0, help="Exit with status 1 if top-1 falls by more points than this."),
@@ -26,10 +33,11 @@ AsJson = Annotated[bool, typer.Option("--json", help="Print JSON in place of a t
 
 
 def device_named(name: str | None) -> torch.device:
+    name = name or ("cuda" if torch.cuda.is_available() else "cpu")
+    if name == "cuda":  # under torchrun, each process has its own
+        name = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
     try:
-        return torch.empty(
-            0, device=name or ("cuda" if torch.cuda.is_available() else "cpu")
-        ).device
+        return torch.empty(0, device=name).device
     except (RuntimeError, AssertionError) as error:
         raise ValueError(f"cannot use the device {name!r}: {error}") from None
 

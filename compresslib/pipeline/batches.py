@@ -53,6 +53,4 @@ def gather(batches: Iterable[Any], custom: bool, capacity: int, seed: int) -> tu
         held += size_of(batch)
         while held > capacity and len(kept) > 1:
             held -= size_of(heapq.heappop(kept)[2])
-    if not kept:
-        raise ValueError("the calibration data is empty; pass None to cluster on the weights alone")
     return [batch for _, _, batch in sorted(kept)], offered

@@ -20,6 +20,8 @@ from ..train.batches import (
     rows_of,
     samples_in,
 )
+from ..train.identity import digest
+from ..train.workdir import Workdir
 from .batches import gather, size_of, split
 from .survey import Survey
 
@@ -30,7 +32,10 @@ _SURVEYED_BATCHES = 4
 
 
 class Calibration:
-    """Holds the data and `dense`, a private copy of the model that runs it."""
+    """Holds the data and `dense`, a private copy of the model that runs it.
+
+    Processes that were given the same data each keep a share. Otherwise each keeps its own.
+    """
 
     def __init__(
         self,
@@ -40,18 +45,41 @@ class Calibration:
         forward: Forward | None,
         memory: int,
         seed: int,
+        workdir: Workdir,
     ) -> None:
-        self.seed, self.memory = seed, memory
-        self._forward = forward or default_forward
-        whole, self.offered = gather(batches, forward is not None, int(memory * INPUT_SHARE), seed)
+        self.seed, self.memory, self.world = seed, memory, workdir.world
+        self._forward, world = forward or default_forward, workdir.world
+        whole, offered = gather(batches, forward is not None, int(memory * INPUT_SHARE), seed)
         self.pass_memory = max(memory - sum(map(size_of, whole)), memory // 2)
+        signs = world.gather((offered, digest(whole) if workdir.kept or world.size > 1 else ""))
+        shared = len(set(signs)) == 1
+        self.offered = offered if shared else sum(count for count, _ in signs)
+        if not self.offered:
+            raise ValueError(
+                "the calibration data is empty; pass None to cluster on the weights alone"
+            )
+        workdir.claim("calibration", {"the data's fingerprint": digest(signs)})
 
         self.dense = copy_with(model, {}).eval().requires_grad_(False)
-        self.batches = self._split(whole, layers, memory * _PASS_SHARE)
-        random.Random(seed).shuffle(self.batches)
-        self._prefer_channels_last()
-
+        self.batches: list[Any] = []
         self.survey = Survey()
+        if whole:
+            self._look_at(whole, layers)
+        if shared:
+            self.batches = self.batches[world.rank :: world.size]
+        surveys, self.survey = world.gather(self.survey), Survey()
+        for survey in surveys:
+            self.survey.merge(survey)
+        self.samples = self.count(self.batches)
+
+    def count(self, batches: Iterable[Any]) -> int:
+        """The samples in all processes' batches."""
+        return sum(self.world.gather(sum(map(samples_in, batches))))
+
+    def _look_at(self, whole: list[Any], layers: list[str]) -> None:
+        self.batches = self._split(whole, layers, self.memory * _PASS_SHARE)
+        random.Random(self.seed).shuffle(self.batches)
+        self._prefer_channels_last()
         for batch in max(self.batches, key=size_of), *self.batches[: _SURVEYED_BATCHES - 1]:
             output = self.survey.watch(self.dense, layers, self._forward, batch)
             if any(tensor.isnan().any() for tensor in main_outputs(output)):
@@ -68,7 +96,8 @@ class Calibration:
             )
         except Exception:
             return batches  # the first dimension is not the batch's; a real fault will recur
-        half = -(-sum(map(samples_in, batches)) // 2)  # trials need two separate samples
+        # Trials need two separate samples in each process.
+        half = -(-sum(map(samples_in, batches)) // (2 * self.world.size))
         parts = []
         for batch in batches:
             fitting = samples_in(batch) * most_bytes / max(1, probe.allocated * size_of(batch))
@@ -95,7 +124,9 @@ class Calibration:
 
     def two_samples(self, size: int) -> tuple[list[Any], list[Any]]:
         """Two sets of batches of about `size` samples each, apart unless there is one batch."""
-        totals = list(accumulate(map(samples_in, self.batches)))
+        if not (totals := list(accumulate(map(samples_in, self.batches)))):
+            return [], []
+        size = -(-size // self.world.size)
         middle = max(1, min(bisect_left(totals, min(size, totals[-1] / 2)) + 1, len(totals) - 1))
         end = bisect_left(totals, totals[middle - 1] + size) + 1
         return self.batches[:middle], self.batches[middle:end] or self.batches

@@ -9,7 +9,8 @@ from ..nn.notes import freeze
 from ..nn.swap import compressed_type
 from ..quantize.allocation import TRIAL_RATES, Option, choose
 from ..quantize.methods import PQ, Binary, Dense
-from ..train.batches import device_of, samples_in
+from ..train.batches import device_of
+from ..train.workdir import Workdir
 from .binarize import binary_option, binary_twins
 from .calibration import Calibration
 from .codes import CodeBudget
@@ -17,6 +18,7 @@ from .draft import bytes_needed, draft, facts_of, halvable_norms, narrowed_by, p
 from .layers import Layer
 from .options import Menu, after_coding, fixed_option, planned_code_bytes
 from .progress import Progress
+from .recipes import recipe_named
 from .report import Report, report_of
 from .request import Request
 from .rules import check_method, match_rules
@@ -34,8 +36,10 @@ _GENTLE_LOSS, _GENTLE_SQUARED_ERROR = 3e-4, 1e-4
 class Planner:
     """Checks a request, at once; `choose` then does the long work."""
 
-    def __init__(self, request: Request, layers: list[Layer]) -> None:
-        self._model, self.progress = request.model, Progress(request.progress)
+    def __init__(
+        self, request: Request, layers: list[Layer], workdir: Workdir, progress: Progress
+    ) -> None:
+        self._model, self.workdir, self.progress = request.model, workdir, progress
         if not any(compressed_type(layer.module) for layer in layers):
             raise ValueError("the model has no Linear or Conv2d layer to compress")
         self._budget, memory = request.budget(), parse_size(request.memory, "memory")
@@ -50,9 +54,9 @@ class Planner:
             swappable = [layer for layer in layers if not layer.obstacle]
             names = [layer.name for layer in swappable]
             self.data = Calibration(
-                self._model, names, request.batches, request.forward, memory, request.seed
+                self._model, names, request.batches, request.forward, memory, request.seed, workdir
             )
-            self._facts["samples"] = sum(map(samples_in, self.data.batches))
+            self._facts["samples"] = self.data.samples
             self._facts["offered"] = request.facts.get("offered", self.data.offered)
             swapped = [layer for layer in layers if not self._stays_dense(layer)]
             for layer in noticed_layers(self.data, swapped):
@@ -67,6 +71,8 @@ class Planner:
         if request.method is not None:
             check_method(request.method, "method")
         methods = match_rules(self._model, request.rules or {})
+        if recipe := recipe_named(request.recipe):
+            methods = recipe.methods(layers) | methods
         harsh = request.batches is not None and self._budget is not None
         self._fixed: dict[Layer, Option] = {}
         self._menus: dict[Layer, Menu] = {}
@@ -147,7 +153,9 @@ class Planner:
 
     def choose(self) -> dict[Layer, Option]:
         methods = {layer: menu.to_try for layer, menu in self._menus.items()}
-        trials = self.trials = run_trials(methods, self.data, self.generator, self.progress)
+        trials = self.trials = run_trials(
+            methods, self.data, self.generator, self.progress, self.workdir
+        )
         menus = [
             menu.options(trials[layer], 0 if trials[layer].calibrated else _UNCALIBRATED_RATE)
             for layer, menu in self._menus.items()

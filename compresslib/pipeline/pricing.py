@@ -54,8 +54,8 @@ def price(
     Layers that no gradient reaches are left out.
     """
     layers = {data.dense.get_submodule(layer.name): layer for layer in trials}
-    generator = torch.Generator().manual_seed(data.seed)
-    total = sum(map(samples_in, batches))
+    generator = torch.Generator().manual_seed(data.seed + data.world.rank)
+    total = data.count(batches)
     prices: dict[Layer, Prices] = {}
     anchor = torch.zeros((), device=device_of(data.dense), requires_grad=True)
 
@@ -99,8 +99,20 @@ def price(
                     f"equally: {error}",
                     stacklevel=2,
                 )
-                return {}
+                prices.clear()
+                break
             on_batch()
-    return {
-        layer: p for layer, p in prices.items() if p.losses.isfinite().all() and p.importance.any()
-    }
+    return _pooled(prices, list(trials), data)
+
+
+def _pooled(
+    own: dict[Layer, Prices], layers: list[Layer], data: Calibration
+) -> dict[Layer, Prices]:
+    parts = data.world.gather({layer.name: [p.losses, p.importance] for layer, p in own.items()})
+    prices = {}
+    for layer in layers:
+        if found := [part[layer.name] for part in parts if layer.name in part]:
+            losses, importance = (torch.stack(each).sum(0) for each in zip(*found, strict=True))
+            if losses.isfinite().all() and importance.any():
+                prices[layer] = Prices(losses, importance)
+    return prices

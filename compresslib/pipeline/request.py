@@ -9,7 +9,9 @@ from torch import nn
 
 from ..quantize.methods import Method
 from ..train.batches import Forward
-from .progress import Callback
+from ..train.progress import Callback
+from ..train.workdir import Folder
+from .recipes import BitGoesDown, recipe_named
 from .rules import Rules
 from .sizes import parse_size
 
@@ -22,17 +24,36 @@ class Request:
     ratio: float | None
     method: Method | None = None
     rules: Rules | None = None
+    recipe: str | BitGoesDown | None = None
     forward: Forward | None = None
     seed: int
     memory: int | str
-    progress: Callback | None
+    progress: Callback | bool | None
+    workdir: Folder | None = None
+    distributed: bool = True
     facts: dict[str, Any] = field(default_factory=dict)  # for the root's note
+
+    def check(self) -> None:
+        targets = "size", "ratio", "method", "recipe"
+        if len(given := [name for name in targets if getattr(self, name) is not None]) > 1:
+            raise ValueError(
+                f"pass one of size, ratio, method and recipe, not {' and '.join(given)}"
+            )
+        if recipe_named(self.recipe) and self.batches is None:
+            raise ValueError("a recipe needs data to calibrate and train on")
+
+    def settings(self) -> dict[str, Any]:
+        """What the result depends on, beside the model and the data."""
+        return {
+            "the most bytes": self.budget(),
+            "memory": parse_size(self.memory, "memory"),
+            "recipe": recipe_named(self.recipe),
+            "calibration": self.batches is not None,
+            **{name: getattr(self, name) for name in ("method", "rules", "forward", "seed")},
+        }
 
     def budget(self) -> int | None:
         """The most bytes for the file, if there is a target."""
-        given = [name for name in ("size", "ratio", "method") if getattr(self, name) is not None]
-        if len(given) > 1:
-            raise ValueError(f"pass one of size, ratio and method, not {' and '.join(given)}")
         if self.ratio is None:
             return None if self.size is None else parse_size(self.size)
         if not isinstance(self.ratio, int | float) or not 1 <= self.ratio < math.inf:

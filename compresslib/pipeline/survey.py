@@ -4,6 +4,7 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
+from itertools import pairwise
 from typing import Any
 
 import torch
@@ -95,6 +96,26 @@ class Survey:
         self.norms: dict[str, str | None] = {}  # the BatchNorm that alone takes the layer's output
         self.changes_inputs = False
 
+    def merge(self, other: "Survey") -> None:
+        self._note_held(other.held)
+        self.allocated = max(self.allocated, other.allocated)
+        self.reused |= other.reused
+        self.read_directly |= other.read_directly
+        self.changes_inputs |= other.changes_inputs
+        for name, norm in other.norms.items():
+            self._note_norm(name, norm)
+
+    def _note_held(self, held: dict[str, float]) -> None:
+        """A layer on a branch that is new goes straight after the one that ran before it."""
+        order = list(self.held)
+        for earlier, name in pairwise([None, *held]):
+            if name is not None and name not in self.held:
+                order.insert(0 if earlier is None else order.index(earlier) + 1, name)
+        self.held = {name: max(self.held.get(name, 0), held.get(name, 0)) for name in order}
+
+    def _note_norm(self, layer: str, norm: str | None) -> None:
+        self.norms[layer] = norm if self.norms.get(layer, norm) == norm else None
+
     def watch(self, model: nn.Module, layers: Iterable[str], forward: Forward, batch: Any) -> Any:
         names = {module: name for name, module in model.named_modules()}
         watched = [model.get_submodule(name) for name in layers]
@@ -102,12 +123,12 @@ class Survey:
         watcher = _Watcher([*model.parameters(), *model.buffers(), *tensors_in(batch)])
         watcher.makers |= {id(layer.weight): names[layer] for layer in watched}
         calls: Counter[nn.Module] = Counter()
+        held: dict[str, float] = {}
         followers: dict[nn.Module, nn.Module] = {}
 
         def before_layer(layer: nn.Module, inputs: Tensor) -> None:
             calls[layer] += 1
-            held = watcher.live / size
-            self.held[names[layer]] = max(held, self.held.get(names[layer], 0))
+            held[names[layer]] = max(watcher.live / size, held.get(names[layer], 0))
 
         def before_norm(norm: nn.Module, inputs: Tensor) -> None:
             calls[norm] += 1
@@ -125,6 +146,7 @@ class Survey:
             output = forward(model, batch)
         watcher.count_uses(output)
 
+        self._note_held(held)
         self.allocated = max(self.allocated, watcher.allocated / size)
         self.changes_inputs |= any(tensor._version for tensor in tensors_in(batch))
         for layer in (layer for layer in watched if calls[layer]):
@@ -134,6 +156,5 @@ class Survey:
             if watcher.uses[name] > calls[layer]:
                 self.read_directly.add(name)
             alone = norm and calls[norm] == calls[layer] == watcher.uses[layer]
-            found = names[norm] if norm and alone else None
-            self.norms[name] = found if self.norms.get(name, found) == found else None
+            self._note_norm(name, names[norm] if norm and alone else None)
         return output

@@ -20,6 +20,12 @@ class _StandIn(nn.Module):
 
 
 def noticed_layers(data: Calibration, layers: list[Layer]) -> list[Layer]:
+    found = [layer.name for layer in _search(data, layers)] if data.batches else []
+    names = set().union(*data.world.gather(found))
+    return [layer for layer in layers if layer.name in names]
+
+
+def _search(data: Calibration, layers: list[Layer]) -> list[Layer]:
     batch = min(data.batches, key=samples_in)
     tensors: dict[Any, Any] = {tensor: tensor for tensor in data.dense.parameters()}
 

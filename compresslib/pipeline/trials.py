@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
 
 from torch import Generator, Tensor
 
@@ -9,11 +11,13 @@ from ..quantize.allocation import BLOCK_ALIGNMENT
 from ..quantize.methods import PQ
 from ..quantize.objective import Objective
 from ..quantize.pq import Quantized
-from ..train.batches import samples_in
+from ..train.progress import RESUMING
+from ..train.workdir import Workdir
 from .calibration import Calibration
 from .codes import coded_bytes, try_method
+from .journal import Journal
 from .layers import Layer
-from .pricing import price
+from .pricing import Prices, price
 from .progress import Progress, layer_shares
 from .walk import Walk
 
@@ -34,44 +38,68 @@ class Trials:
     code_bytes: dict[PQ, int] = field(default_factory=dict)
 
 
+def _try(layer: Layer, objective: Objective, methods: Sequence[PQ], generator: Generator) -> Any:
+    results = []
+    for method in methods:
+        quantized = try_method(layer, objective, method, generator)
+        decoded = quantized.decode(layer.columns)
+        figures = coded_bytes(quantized.indices, method), objective.relative_error(decoded) ** 2
+        results.append((vars(quantized.compact()), objective.bias_shift(decoded), *figures))
+    return objective.samples > 0, results
+
+
+def _prices(
+    data: Calibration,
+    batches: list[Any],
+    tried: Mapping[Layer, Sequence[tuple[Quantized, Tensor]]],
+    progress: Progress,
+    workdir: Workdir,
+) -> dict[Layer, Prices]:
+    if (known := workdir.read("prices")) is None:
+        share = _PRICING_SHARE / max(1, len(batches))
+        found = price(data, batches, tried, lambda: progress.advance("Pricing the trials", share))
+        workdir.write("prices", known := {layer.name: vars(p) for layer, p in found.items()})
+    else:
+        progress.advance(RESUMING, _PRICING_SHARE)
+    return {layer: Prices(**known[layer.name]) for layer in tried if layer.name in known}
+
+
 def run_trials(
     methods: Mapping[Layer, Sequence[PQ]],
     data: Calibration | None,
     generator: Generator,
     progress: Progress,
+    workdir: Workdir,
 ) -> dict[Layer, Trials]:
     trials = {layer: Trials() for layer in methods}
     layers = [layer for layer in methods if methods[layer]]
     objectives: Iterable[tuple[Layer, Objective]] = (
         (layer, Objective(layer.matrix())) for layer in layers
     )
+    journal = Journal(workdir, "trial", layers, generator, progress)
     if data:
         fitting, pricing = data.two_samples(_SAMPLES)
-        objectives = Walk(data, fitting, data.dense, dict.fromkeys(layers, BLOCK_ALIGNMENT))
+        alignments = dict.fromkeys(layers, BLOCK_ALIGNMENT)
+        objectives = Walk(data, fitting, data.dense, alignments, journal.known)
 
     shares = layer_shares(layers, _TRYING_SHARE)
     tried: dict[Layer, list[tuple[Quantized, Tensor]]] = {}
     for layer, objective in objectives:
-        trials[layer].calibrated = objective.samples > 0
-        for method in methods[layer]:
-            quantized = try_method(layer, objective, method, generator)
-            trials[layer].code_bytes[method] = coded_bytes(quantized.indices, method)
-            decoded = quantized.decode(layer.columns)
-            trials[layer].squared_errors[method] = objective.relative_error(decoded) ** 2
+        own, work = trials[layer], partial(_try, layer, objective, methods[layer], generator)
+        own.calibrated, results = journal.result(layer, work)
+        for method, (codes, shift, size, error) in zip(methods[layer], results, strict=True):
+            own.code_bytes[method], own.squared_errors[method] = size, error
             if data and layer.name not in data.survey.read_directly:
-                tried.setdefault(layer, []).append(
-                    (quantized.compact(), objective.bias_shift(decoded))
-                )
-        progress.advance(f"Trying {layer.name}", shares[layer])
+                tried.setdefault(layer, []).append((Quantized(**codes), shift))
+        journal.announce(layer, "Trying", shares[layer])
 
     prices = {}
-    if data and tried and sum(map(samples_in, pricing)) >= _FEWEST_PRICED:
-        share = _PRICING_SHARE / len(pricing)
-        prices = price(data, pricing, tried, lambda: progress.advance("Pricing the trials", share))
+    if data and tried and data.count(pricing) >= _FEWEST_PRICED:
+        prices = _prices(data, pricing, tried, progress, workdir)
     for layer, found in prices.items():
         priced = trials[layer]
         priced.losses = dict(zip(methods[layer], found.losses.tolist(), strict=True))
-        priced.importance = found.importance
+        priced.importance = found.importance.to(layer.module.weight.device)
         ratios = [priced.losses[pq] / max(e, 1e-30) for pq, e in priced.squared_errors.items()]
         priced.sensitivity = sum(ratios) / len(ratios)
     # A layer that could not be priced is taken to matter as much as any that could.

@@ -1,6 +1,6 @@
 """Visits a model's layers in running order, with the statistics of each one's inputs."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Container, Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import partial
@@ -22,6 +22,7 @@ from .suspension import Pass
 _POSITIONS_PER_SAMPLE = 100
 _POSITIONS_PER_COLUMN = 16
 _FEWEST_POSITIONS = 20_000
+_NARROW_SEGMENT = 128
 
 
 @dataclass
@@ -36,7 +37,11 @@ class Walk:
 
     Whoever iterates may change each layer before going on. Where `student` is not the dense model,
     that runs beside it, and each objective asks for its outputs. Batches join as memory allows:
-    late layers have small activations, and need the most samples.
+    late layers have small activations, and need the most samples. Several processes walk in step.
+
+    Args:
+        known: Layers whose statistics are not needed.
+        within_blocks: Measure only raw second moments, and only near the diagonal.
     """
 
     def __init__(
@@ -45,10 +50,13 @@ class Walk:
         batches: list[Any],
         student: nn.Module,
         alignments: Mapping[Layer, int],
+        known: Container[Layer] = (),
+        within_blocks: bool = False,
     ) -> None:
         self._data, self._queue, self._student = data, batches[::-1], student
         self._alignments = alignments  # a multiple of every block size that the layer may get
-        self._teacher = None if student is data.dense else data.dense
+        self._known, self._within_blocks = known, within_blocks
+        self._teacher = None if student is data.dense or within_blocks else data.dense
         self._generator = torch.Generator().manual_seed(data.seed)
         self._pending = dict.fromkeys(alignments)
         self._layers = {
@@ -58,35 +66,47 @@ class Walk:
         }
         self._runs: list[_Run] = []
         self._admitted_bytes = 0
+        self._places = {name: place for place, name in enumerate(data.survey.held)}
 
     def __iter__(self) -> Iterator[tuple[Layer, Objective]]:
         for layer in list(self._pending):
             if layer.name in self._data.survey.read_directly:  # its inputs are partly out of sight
                 yield self._finish(layer, self._moments(layer, False))
         yield from self._reused_layers()
-        rank = {name: place for place, name in enumerate(self._data.survey.held)}
         with ExitStack() as self._cleanup:
             self._cleanup.enter_context(hooked(self._layers, Pass.before_layer, Pass.after_layer))
-            while self._pending and (self._runs or self._queue):
-                if not self._runs:
-                    self._admit()
-                    continue
-                # A layer that the survey never saw goes first, so that its batches catch up.
-                layer = min(map(self._waits_at, self._runs), key=lambda at: rank.get(at.name, -1))
-                held = max(
-                    list(self._data.survey.held.values())[rank.get(layer.name, 0) :], default=0
-                )
-                if self._has_room(held):
-                    while self._has_room(held):
-                        self._admit()
-                    continue
-                waiting = [run for run in self._runs if self._waits_at(run) is layer]
-                yield self._finish(layer, self._measure(layer, waiting))
+            while self._pending and (reached := self._next_layer()):
+                waiting = [run for run in self._runs if self._waits_at(run) is reached]
+                yield self._finish(reached, self._measure(reached, waiting))
                 for run in waiting:
                     run.student.advance()
                 self._runs = list(filter(self._goes_on, self._runs))
         for layer in list(self._pending):
             yield layer, Objective(layer.matrix())
+
+    def _place(self, name: str) -> int:
+        # A layer that the survey never saw goes first, so that its batches catch up.
+        return self._places.get(name, -1)
+
+    def _next_layer(self) -> Layer | None:
+        """The earliest that a batch of any process waits at."""
+        own = self._earliest_waiting()
+        names = [name for name in self._data.world.gather(own and own.name) if name is not None]
+        earliest = min(names, key=self._place, default=None)
+        return next((layer for layer in self._pending if layer.name == earliest), None)
+
+    def _earliest_waiting(self) -> Layer | None:
+        while self._runs or self._queue:
+            if not self._runs:
+                self._admit()
+                continue
+            layer = min(map(self._waits_at, self._runs), key=lambda at: self._place(at.name))
+            ahead = list(self._data.survey.held.values())[max(0, self._place(layer.name)) :]
+            if not self._has_room(held := max(ahead, default=0)):
+                return layer
+            while self._has_room(held):
+                self._admit()
+        return None
 
     def _waits_at(self, run: _Run) -> Layer:
         assert run.student.layer is not None
@@ -124,6 +144,9 @@ class Walk:
 
     def _moments(self, layer: Layer, taught: bool) -> Moments:
         segment = segment_width(layer.columns, self._alignments[layer], self._data.memory)
+        if self._within_blocks:
+            block = self._alignments[layer]
+            segment = min(layer.columns, -(-_NARROW_SEGMENT // block) * block)
         outputs = layer.rows if taught and segment == layer.columns else 0
         return Moments(layer.columns, segment, outputs, layer.module.weight.device)
 
@@ -140,11 +163,13 @@ class Walk:
     def _measure(self, layer: Layer, waiting: list[_Run]) -> Moments:
         moments = self._moments(layer, self._teacher is not None)
         samples = sum(samples_in(run.batch) for run in waiting)
+        # A known layer takes the same steps and draws, so that a resumed walk goes on the same.
         for run in waiting:
             rows, positions = self._sample(layer, run.student.inputs, run.batch, samples)
             if len(moments.cross):
                 rows = torch.cat([rows, self._dense_outputs(layer, run, rows, positions)], 1)
-            moments.add(rows, samples_in(run.batch))
+            if layer not in self._known:
+                moments.add(rows, samples_in(run.batch))
         return moments
 
     def _dense_outputs(
@@ -163,7 +188,10 @@ class Walk:
 
     def _finish(self, layer: Layer, moments: Moments) -> tuple[Layer, Objective]:
         del self._pending[layer]
+        if self._data.world.size > 1 and layer not in self._known:
+            moments.pool(self._data.world.add_up)
         centred = layer.module.bias is not None or bool(self._data.survey.norms.get(layer.name))
+        centred &= not self._within_blocks
         try:
             return layer, objective_from(layer.matrix(), moments, centred)
         except FloatingPointError as error:
@@ -173,6 +201,7 @@ class Walk:
         """A layer's first call need not be like its later ones, so these see all, while dense."""
         layers = [layer for layer in self._pending if layer.name in self._data.survey.reused]
         samples = sum(map(samples_in, self._queue))
+        most_bytes = min(self._data.world.gather(self._data.pass_memory)) // 2
         group: dict[Layer, Moments] = {}
 
         def record(module: nn.Module, inputs: Tensor) -> None:
@@ -181,7 +210,7 @@ class Walk:
                 group[layer].add(self._sample(layer, inputs, batch, samples)[0], 0)
 
         while layers:
-            room = self._data.pass_memory // 2
+            room = most_bytes
             while layers and room > 0:
                 layer = layers.pop()
                 moments = group[layer] = self._moments(layer, False)

@@ -1,5 +1,7 @@
 """Running means and covariances of a layer's inputs and outputs."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -75,6 +77,21 @@ class Moments:
                 strip = slice(start, start + _STRIP)
                 sums[start:, strip] += row_products(part[start:], part[strip])
 
+    def pool(self, add_up: Callable[[list[Tensor]], None]) -> None:
+        """Take in the rows of other processes. `add_up` sums tensors over all of them, in place."""
+        self._flush()
+        count, offset = self.count, self.mean / max(self.count, 1)
+        own_mean = offset if self._origin is None else self._origin + offset
+        totals = self.mean.new_tensor([count, self.samples], dtype=torch.float64)
+        add_up([totals, sums := own_mean.double() * count])
+        self.count, self.samples = map(int, totals.tolist())
+        self._flushed, self._origin = self.count, (sums / max(self.count, 1)).float()
+        # From sums about this process's origin to sums about the common mean.
+        self._add_outer(offset, -count)
+        self._add_outer(own_mean - self._origin, count)
+        self.mean.zero_()
+        add_up([*self.inputs, self.cross, self.output_variance])
+
     def finish(self, centred: bool) -> None:
         """Turn the sums into covariances, or into raw second moments unless `centred`."""
         self._flush()
@@ -88,9 +105,9 @@ class Moments:
         if not centred:
             self._add_outer(self.mean, 1)
 
-    def _add_outer(self, vector: Tensor, sign: int) -> None:
+    def _add_outer(self, vector: Tensor, times: int) -> None:
         inputs, outputs = vector[: self.columns], vector[self.columns :]
         for covariance, part in zip(self.inputs, inputs.split(self.segment), strict=True):
-            covariance.addr_(part, part, alpha=sign)
-        self.cross.addr_(outputs, inputs, alpha=sign)
-        self.output_variance += sign * outputs.square().sum()
+            covariance.addr_(part, part, alpha=times)
+        self.cross.addr_(outputs, inputs, alpha=times)
+        self.output_variance += times * outputs.square().sum()

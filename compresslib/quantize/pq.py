@@ -35,18 +35,18 @@ class Quantized:
         return rows[:, :columns] * self.scales[:, None]
 
 
-def _blocks(matrix: Tensor, block: int) -> Tensor:
+def split_into_blocks(matrix: Tensor, block: int) -> Tensor:
     return F.pad(matrix, (0, -matrix.shape[1] % block)).unflatten(1, (-1, block))
 
 
-def _diagonal_blocks(matrix: Tensor, block: int) -> Tensor:
+def diagonal_blocks(matrix: Tensor, block: int) -> Tensor:
     tiles = matrix.unflatten(0, (-1, block)).unflatten(2, (-1, block))
     return tiles.diagonal(dim1=0, dim2=2).permute(2, 0, 1).contiguous()
 
 
 def quantize_exactly(weight: Tensor, method: PQ) -> Quantized | None:
     """The weight's own distinct blocks, if there are no more of them than centroids."""
-    blocks = _blocks(weight, method.block)
+    blocks = split_into_blocks(weight, method.block)
     points = blocks.flatten(0, 1)
     # Nearly every layer is ruled out by a glance at a few values.
     if len(points[:: max(1, len(points) // (4 * method.centroids)), 0].unique()) > method.centroids:
@@ -84,7 +84,7 @@ class Segment:
         # hessian = upper @ upper.T, so the loss |errors @ upper|² splits into one term a block.
         upper = cholesky(self.hessian.flip(0, 1), damping).flip(0, 1)
         self.hessian.diagonal().add_(damping)
-        pivots = _diagonal_blocks(upper, block)
+        pivots = diagonal_blocks(upper, block)
         self.block_metrics = pivots @ pivots.mT
         feedback = torch.einsum("ibj,bjk->ibk", upper.unflatten(1, (-1, block)), pivots.inverse())
         self.feedback = feedback.flatten(1).contiguous()
@@ -119,7 +119,7 @@ def _refit(
     # The preconditioner: each centroid's sum of the diagonal blocks that it is used under.
     slots = (indices * blocks + torch.arange(blocks, device=indices.device)).flatten()
     usage = ops.cluster_sums(weights.new_empty(len(slots), 0), slots, count * blocks, weights)[1]
-    diagonal = torch.cat([_diagonal_blocks(hessian, block) for hessian in hessians])
+    diagonal = torch.cat([diagonal_blocks(hessian, block) for hessian in hessians])
     curvature = (usage.view(count, blocks) @ diagonal.flatten(1)).view(count, block, block)
     curvature.diagonal(dim1=1, dim2=2).add_(1e-6 * curvature.amax())
     inverse = torch.linalg.inv_ex(curvature).inverse
@@ -147,7 +147,7 @@ class _Problem:
         block, device = method.block, objective.target.device
         kept = objective.target.shape[1] if zeros is None else (~zeros).sum(1).clamp_min(1)
         self.norms = (objective.target.double().square().sum(1) / kept).sqrt().float()
-        blocks = _blocks(objective.target / self.norms.clamp_min(1e-30)[:, None], block)
+        blocks = split_into_blocks(objective.target / self.norms.clamp_min(1e-30)[:, None], block)
         weights = (self.norms / self.norms.max().clamp_min(1e-30)).square()
         if importance is not None:
             weights = weights * (importance / importance.max().clamp_min(1e-30))

@@ -31,19 +31,22 @@ class Feed:
         self.length = length_of(batches)  # of a pass, over all processes
         self._passes: list[_Pass] = []
         self._to_replay: list[_Pass] = []
-        self._open: Iterator[Any] | None = None
-        self._in_pass = self._shared = False
+        self._in_pass, self._shared = True, False
 
         start = random_state(batches) if self._kept or self._world.size > 1 else None
-        opened = iter(batches)
-        self.first = list(islice(opened, 1))  # empty, or the first batch
-        self._open, self._in_pass = chain(self.first, opened), True
+        self._open_first_pass()
         self._passes.append(_Pass(start))
         if start:
             whole = isinstance(batches, list | tuple)
             signs = self._world.gather((self.length, digest(batches if whole else self.first)))
             workdir.claim("batches", {"the data's fingerprint": digest(signs)})
             self._divide(signs, start)
+
+    def _open_first_pass(self) -> None:
+        """It reads one batch at once, since that is when a loader draws its order."""
+        opened = iter(self._own)
+        self.first = list(islice(opened, 1))  # empty, or that batch
+        self._open: Iterator[Any] = chain(self.first, opened)
 
     def _divide(self, signs: list[tuple[int | None, str]], start: State) -> None:
         world, lengths = self._world, [length for length, _ in signs]
@@ -52,11 +55,11 @@ class Feed:
             self.length = None if None in lengths else sum(filter(None, lengths))
         elif (source := index_source(self._batches)) is None:
             self._own = Strided(self._batches, world.rank, world.size)
-            self._open = iter(Strided(self._open or (), world.rank, world.size))
+            self._open = iter(Strided(self._open, world.rank, world.size))
         else:  # so that no process decodes another's samples
             self._own = with_indices(self._batches, Strided(source, world.rank, world.size))
             set_random_state(start, self._batches)
-            self._open = iter(self._own)
+            self._open_first_pass()
 
     def __iter__(self) -> Self:
         if self._to_replay:
@@ -71,7 +74,6 @@ class Feed:
         return self
 
     def __next__(self) -> Any:
-        assert self._open is not None
         self._passes[-1].pulls += 1
         return next(self._open)
 
@@ -107,6 +109,6 @@ class Feed:
                     past = place < len(self._to_replay) - self._in_pass
                     self._open = iter(source if forgetful and past else loader)
                     self._passes.append(_Pass(target.start))
-                deque(islice(self._open or (), target.pulls - self._passes[-1].pulls), 0)
+                deque(islice(self._open, target.pulls - self._passes[-1].pulls), 0)
                 self._passes[-1].pulls = target.pulls
         self._to_replay = []

@@ -20,7 +20,7 @@ from .held_out import Keeper
 from .optimizers import has_scheduler
 from .progress import RESUMING, Callback, reporting
 from .settings import History, Settings, cosine
-from .statistics import SavedStatistics, pool_norms, settle_norms
+from .statistics import SavedStatistics, norm_buffers, pool_norms, settle_norms
 from .workdir import Workdir
 
 Loss = Callable[[Any], Tensor]  # of a batch
@@ -220,7 +220,7 @@ class Loop:
             "history": vars(self._history) | {"losses": losses},
             "place": (self._steps, self._seen),
             "feed": feed.state(),
-            "norms": self._world.gather(self._statistics.live),
+            "norms": self._world.gather(norm_buffers(self._model)),
         }
         self._workdir.write("checkpoint", state)
         now = time.monotonic()
@@ -239,9 +239,8 @@ class Loop:
         vars(self._history).update(state["history"], losses=state["history"]["losses"].tolist())
         self._steps, self._seen = state["place"]
         feed.load(state["feed"])
-        for live, saved in zip(
-            self._statistics.live, state["norms"][self._world.rank], strict=True
-        ):
+        own_norms = state["norms"][self._world.rank]
+        for live, saved in zip(norm_buffers(self._model), own_norms, strict=True):
             live.copy_(saved)
         self._next_checkpoint = time.monotonic() + _CHECKPOINT_SECONDS
         if self._progress:

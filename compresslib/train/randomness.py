@@ -42,13 +42,13 @@ def set_random_state(state: State, batches: Any, device: torch.device | None = N
     version, words, spare = state["python"]
     random.setstate((version, tuple(words.tolist()), spare))
     name, keys, *rest = state["numpy"]
-    np.random.set_state((name, keys.cpu().numpy(), *rest))
+    np.random.set_state((name, keys.numpy(), *rest))
     for generator, value in zip(_generators(batches), state["torch"], strict=False):
-        generator.set_state(value.cpu())
+        generator.set_state(value)
     for counter, epoch in zip(epoch_counters(batches), state["epochs"], strict=False):
         counter.set_epoch(epoch)
     if device and "device" in state:
-        torch.get_device_module(device).set_rng_state(state["device"].cpu(), device)
+        torch.get_device_module(device).set_rng_state(state["device"], device)
 
 
 @contextmanager

@@ -6,7 +6,7 @@ from itertools import islice
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parameter import is_lazy
 
@@ -20,21 +20,24 @@ def _tracking(model: nn.Module) -> list[_BatchNorm]:
     return [m for m in model.modules() if isinstance(m, _BatchNorm) and m.track_running_stats]
 
 
+def norm_buffers(model: nn.Module) -> list[Tensor]:
+    return [b for norm in _tracking(model) for b in norm.buffers() if not is_lazy(b)]
+
+
 class SavedStatistics:
     """A copy to go back to. A NaN spoils them in the forward pass, before any loss shows it."""
 
     def __init__(self, model: nn.Module) -> None:
-        buffers = (buffer for norm in _tracking(model) for buffer in norm.buffers())
-        self.live = [b for b in buffers if b.is_floating_point() and not is_lazy(b)]
-        self._saved = [buffer.clone() for buffer in self.live]
+        self._live = [buffer for buffer in norm_buffers(model) if buffer.is_floating_point()]
+        self._saved = [buffer.clone() for buffer in self._live]
 
     def save(self) -> None:
-        if self.live:
-            torch._foreach_copy_(self._saved, self.live)
+        if self._live:
+            torch._foreach_copy_(self._saved, self._live)
 
     def restore(self) -> None:
-        if self.live:
-            torch._foreach_copy_(self.live, self._saved)
+        if self._live:
+            torch._foreach_copy_(self._live, self._saved)
 
 
 @torch.no_grad()

@@ -12,7 +12,6 @@ from safetensors.torch import load, save
 from torch import Tensor
 
 from ..storage.atomic import replacing
-from .batches import map_tensors
 from .identity import digest
 from .world import World
 
@@ -131,14 +130,14 @@ class Workdir:
             self._on_leader(lambda: self._write(name, value))
 
     def remember(self, name: str, compute: Callable[[], Any]) -> Any:
-        """The record, with its tensors on the device. If there is none, the leader computes it."""
+        """The record. If there is none, the leader computes it."""
 
         def recall() -> Any:
             if (value := self._read(name)) is None:
                 self._write(name, value := compute())
             return value
 
-        return map_tensors(lambda tensor: tensor.to(self.world.device), self._on_leader(recall))
+        return self._on_leader(recall)
 
     def claim(self, name: str, facts: Mapping[str, str]) -> None:
         """Refuse a folder that recorded other facts under this name."""

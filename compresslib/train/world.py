@@ -17,6 +17,10 @@ def _leave() -> None:
         dist.destroy_process_group()
 
 
+def is_leader() -> bool:
+    return not (dist.is_available() and dist.is_initialized()) or dist.get_rank() == 0
+
+
 class World:
     """Every process must make the same calls, in the same order."""
 

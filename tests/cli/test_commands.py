@@ -57,6 +57,27 @@ def test_compress_inspect_and_evaluate_a_factory(command):
     assert "fell by 100.00 points" in command(f"{line} --max-drop 5", 1)
 
 
+def test_a_recipe_and_distillation(command):
+    recipe = "--recipe bit-goes-down-large --layer-steps 0 --global-epochs 0"
+    command(f"compress {FACTORY} --data photos {recipe} --workdir work -o small.st")
+    assert "other settings" in command(f"compress {FACTORY} --workdir work -o small.st", 2)
+    assert "need a --recipe" in command(f"compress {FACTORY} --layer-steps 1 -o small.st", 2)
+
+    faded = cl.load("small.st", trained_convnet())
+    faded[8].codebook.data /= 8
+    cl.save(faded, "small.st")
+    assert "pass --model" in command("distill small.st --data photos -o better.st", 2)
+    dense = "--model models:convnet --weights weights.pt"
+    before = json.loads(command(f"evaluate small.st --data val {dense} --json"))
+    line = f"distill small.st {dense} --data photos --lr .04 --batch-size 9 --workdir work"
+    after = json.loads(command(f"{line} --val val --json -o better.st"))
+    assert after["comparison"]["kl"] < 0.8 * before["kl"]
+    assert abs(Path("better.st").stat().st_size - Path("small.st").stat().st_size) <= 8
+    command(f"{line} -o again.st")
+    assert Path("again.st").read_bytes() == Path("better.st").read_bytes()
+    assert "share images" in command(f"{line} --val photos -o better.st", 2)
+
+
 def test_past_the_cap_the_report_counts_the_images(command):
     printed = command(
         f"compress {FACTORY} --data photos --val val --max-drop 50 --memory 72KB -o small.st"

@@ -1,0 +1,154 @@
+"""Gives a draft its values: each layer is quantized on the outputs of those before it."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..nn.binary import BinaryLayer
+from ..nn.codebook import CodebookLayer
+from ..nn.notes import annotate
+from ..nn.swap import copy_with
+from ..quantize.allocation import Option
+from ..quantize.binary import quantize_signs
+from ..quantize.em import quantize_by_em
+from ..quantize.methods import PQ, Binary, Shared
+from ..quantize.objective import Objective
+from ..quantize.pq import Quantized, quantize_exactly
+from ..train.batches import device_of
+from .binarize import sign_student_inputs
+from .codes import quantize_layer
+from .draft import short
+from .isolation import reseed
+from .journal import Journal
+from .layers import Layer
+from .planner import Planner
+from .progress import layer_shares
+from .recipes import recipe_named
+from .request import Request
+from .tuning import Tuning
+from .walk import Walk
+
+_TUNING_SHARE = 0.9  # of a recipe's time
+
+
+def _fill(target: Any, source: Any, quantized: Quantized) -> None:
+    target.set_indices(quantized.indices)
+    if not isinstance(target, BinaryLayer):
+        # Not a plain copy: on loading, the layer sees whether the table keeps pruned weights.
+        target.load_state_dict({"codebook": quantized.codebook}, strict=False)
+    target.scales.copy_(quantized.scales)
+    if source.bias is not None:
+        target.bias.copy_(source.bias)
+
+
+def _shift(model: nn.Module, name: str, norm: str | None, shift: Tensor) -> None:
+    """Add `shift` to a layer's output. One without a bias gains none: its BatchNorm moves."""
+    layer: Any = model.get_submodule(name)
+    if layer.bias is not None:
+        layer.bias += shift
+    elif norm is not None:
+        model.get_buffer(f"{norm}.running_mean").sub_(shift)
+
+
+class Filling:
+    """The default method and the recipes differ in how they cluster, and in tuning afterwards."""
+
+    def __init__(self, request: Request, planner: Planner, choices: dict[Layer, Option]) -> None:
+        self._planner, self._recipe = planner, recipe_named(request.recipe)
+        self._result, self._budget = planner.draft(choices), planner.code_budget(choices)
+        self._methods: dict[Layer, PQ | Binary] = {}
+        for layer, option in choices.items():
+            method, exact = option.method, None
+            if isinstance(method, PQ) and option.exact:
+                exact = quantize_exactly(layer.module.weight.flatten(1), method)
+            if exact:
+                _fill(self._result.get_submodule(layer.name), layer.module, exact)
+            elif isinstance(method, PQ | Binary):
+                self._methods[layer] = method
+        self._journal = Journal(
+            planner.workdir, "layer", self._methods, planner.generator, planner.progress
+        )
+        reseed(device_of(self._result), request.seed)  # whether or not the trials had to run
+
+        self._tuning: Tuning | None = None
+        if (data := planner.data) is not None:
+            # It stays dense, and takes on decoded weights: no pass has to decode them again.
+            self._student = copy_with(data.dense, {p: p for p in data.dense.parameters()})
+            self._magnitudes = sign_student_inputs(data, self._student, self._result)
+            if self._recipe:
+                self._tuning = Tuning(request, planner, len(self._methods), _TUNING_SHARE)
+
+    def run(self) -> nn.Module:
+        share = 1 - self._planner.progress.done - (_TUNING_SHARE if self._tuning else 0)
+        shares, most_samples = layer_shares(self._methods, share), 0
+        for layer, objective in self._objectives():
+            codes, shift, facts = self._journal.result(
+                layer, partial(self._solve, layer, objective)
+            )
+            quantized = Quantized(codes[0].int(), *codes[1:])
+            if isinstance(method := self._methods[layer], PQ):
+                self._budget.spend(layer, quantized.indices, method)
+            _fill(target := self._result.get_submodule(layer.name), layer.module, quantized)
+            vars(annotate(target)).update(facts)
+            most_samples = max(most_samples, facts.get("samples", 0))
+            self._journal.announce(layer, "Quantizing", shares[layer])
+            if self._tuning and isinstance(target, CodebookLayer):
+                record = f"tuning-{self._journal.names[layer]}"
+                self._tuning.tune_layer(self._student, layer.name, target, record)
+                quantized = replace(quantized, codebook=target.codebook.detach().float())
+            if self._planner.data is not None:
+                self._carry_forward(layer, quantized, shift)
+        if self._tuning:
+            self._tuning.tune_all(self._result)
+        if most_samples:  # fewer than were kept, where even the last layer had no room for all
+            annotate(self._result).model["samples"] = most_samples
+        return self._result
+
+    def _objectives(self) -> Iterator[tuple[Layer, Objective]]:
+        data, blocks = self._planner.data, {}
+        for layer, method in self._methods.items():
+            if data is None or layer.obstacle:  # calibration cannot measure a grouped convolution
+                yield layer, Objective(layer.matrix())
+            else:
+                blocks[layer] = method.block if isinstance(method, PQ) else 1
+        if data is not None:
+            known, narrow = self._journal.known, self._recipe is not None
+            yield from Walk(data, data.batches, self._student, blocks, known, narrow)
+
+    def _solve(self, layer: Layer, objective: Objective) -> Any:
+        """The layer's codes, the shift of its bias, and the facts for its note."""
+        planner, method = self._planner, self._methods[layer]
+        if isinstance(method, Binary):
+            quantized = quantize_signs(objective)
+        elif self._recipe and not isinstance(method, Shared):
+            quantized = quantize_by_em(objective, method, planner.generator, self._recipe.em_steps)
+        else:
+            importance = planner.trials[layer].importance if layer in planner.trials else None
+            quantized = quantize_layer(
+                layer, objective, method, planner.generator, importance, self._budget.limit(layer)
+            )
+        decoded = quantized.decode(layer.columns)
+        facts: dict[str, Any] = {"error": short(objective.relative_error(decoded))}
+        if planner.data is not None:
+            facts |= {
+                key: getattr(objective, key) for key in ("samples", "silent_inputs", "scarce")
+            }
+        return list(vars(quantized.compact()).values()), objective.bias_shift(decoded), facts
+
+    def _carry_forward(self, layer: Layer, quantized: Quantized, shift: Tensor) -> None:
+        """Let the layers after this one see what it has become."""
+        assert self._planner.data is not None
+        if layer.name in self._magnitudes:
+            target = self._result.get_submodule(layer.name)
+            target.get_parameter("scales").mul_(self._magnitudes[layer.name])
+        twin: Any = self._student.get_submodule(layer.name)
+        decoded = quantized.decode(layer.columns).reshape(twin.weight.shape)
+        twin.weight = nn.Parameter(torch.empty_like(twin.weight).copy_(decoded), False)
+        if twin.bias is not None:
+            twin.bias = nn.Parameter(twin.bias.clone(), False)
+        for model in self._student, self._result:
+            _shift(model, layer.name, self._planner.data.survey.norms.get(layer.name), shift)
