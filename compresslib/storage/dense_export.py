@@ -24,12 +24,13 @@ class _Node(nn.Module):
             object.__setattr__(self, name, value)
 
 
-def _dense_layer(spec: LayerSpec) -> nn.Module:
+def _layer(spec: LayerSpec) -> nn.Module:
     for kind in LAYER_TYPES:
         names = {*kind.option_names, "bias"}
-        if kind.dense_type.__name__ == spec.kind and spec.options.keys() == names:
+        named = (kind.dense_type.__name__, kind.representation) == (spec.kind, spec.representation)
+        if named and spec.options.keys() == names:
             try:
-                return kind.dense_type(**spec.options, device="meta")
+                return kind(**spec.options, device="meta")
             except (TypeError, RuntimeError, ArithmeticError, LookupError):
                 break
     raise ValueError(f"there is no {spec.kind} with the options {spec.options}")
@@ -38,8 +39,8 @@ def _dense_layer(spec: LayerSpec) -> nn.Module:
 def stand_in(manifest: Manifest) -> nn.Module:
     """A skeleton with the file's names and shapes. It cannot be run."""
     if "" in manifest.layers:
-        return _dense_layer(manifest.layers[""])
-    root, layers = _Node(), {name: _dense_layer(spec) for name, spec in manifest.layers.items()}
+        return _layer(manifest.layers[""])
+    root, layers = _Node(), {name: _layer(spec) for name, spec in manifest.layers.items()}
 
     def place(name: str, slots: str, value: Any) -> None:
         *parents, last = name.split(".")

@@ -18,6 +18,7 @@ from .huffman import WIDEST_SYMBOL
 VERSION = 3
 _MOST_BYTES = 64 << 20  # of JSON
 _MOST_DIMENSIONS, _MOST_ELEMENTS = 64, 1 << 48
+_HALVES = torch.float16, torch.bfloat16
 _SETTINGS = {
     "codebook": dict.fromkeys(("block", "centroids"), int),
     "binary": dict.fromkeys(("activations", "stochastic", "centre", "frozen"), bool),
@@ -82,7 +83,7 @@ class Entry:
         if isinstance(self.stored, int):
             valid = len(self.shape) == 2 and 0 < self.stored * max(1, self.group) <= WIDEST_SYMBOL
         else:
-            narrowed = dtype_named(self.stored).is_floating_point
+            narrowed = dtype_named(self.stored) in _HALVES
             valid = self.stored == self.dtype or (narrowed and dtype.is_floating_point)
             valid &= not self.group and (len(self.shape) == 4 or not self.channels_last)
         if not valid or bool(self.group) != bool(self.coded_bytes):
@@ -131,7 +132,7 @@ class LayerSpec:
 
 def _note(precision: dict[str, str], **fields: Any) -> Note:
     dtypes = {name: dtype_named(dtype) for name, dtype in precision.items()}
-    if not all(dtype.is_floating_point for dtype in dtypes.values()):
+    if not all(dtype in _HALVES for dtype in dtypes.values()):
         raise ValueError(f"tensors are not rounded to {precision}")
     return schema.build(Note, fields | {"precision": dtypes})
 
