@@ -25,18 +25,23 @@ def pack(values: Tensor, bits: int) -> Tensor:
     return torch.from_numpy(np.concatenate(chunks))
 
 
+def index_dtype(bits: int) -> torch.dtype:
+    return torch.uint8 if bits <= 8 else torch.int16
+
+
 def unpack(data: Tensor, count: int, bits: int) -> Tensor:
-    """The inverse of `pack`, as int32."""
+    """The inverse of `pack`, for up to 15 bits, in the narrowest dtype."""
     if bits == 1:
-        return torch.from_numpy(np.unpackbits(data.numpy(), count=count, bitorder="little")).int()
+        return torch.from_numpy(np.unpackbits(data.numpy(), count=count, bitorder="little"))
     if bits == 8:
-        return data.int()
+        return data
     # Eight values fill `bits` bytes, and each lies within three of them.
-    groups = torch.nn.functional.pad(data, (0, -len(data) % bits)).view(-1, bits).int()
-    values = groups.new_zeros(len(groups), 8)
+    groups = np.pad(data.numpy(), (0, -len(data) % bits)).reshape(-1, bits)
+    values = torch.empty(len(groups), 8, dtype=index_dtype(bits))
     for place in range(8):
         first, shift = divmod(place * bits, 8)
+        word = np.zeros(len(groups), np.uint32)
         for byte in range(packed_bytes(shift + bits, 1)):
-            values[:, place] |= groups[:, first + byte] << 8 * byte
-        values[:, place] >>= shift
-    return values.flatten()[:count] & (1 << bits) - 1
+            word |= groups[:, first + byte].astype(np.uint32) << 8 * byte
+        values.numpy()[:, place] = word >> shift & (1 << bits) - 1
+    return values.flatten()[:count]

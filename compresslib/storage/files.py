@@ -20,7 +20,7 @@ from .manifest import Entry, Manifest, dtype_named
 
 def _check_codes(indices: Tensor, layer: Any, name: str) -> None:
     levels = layer.coding.levels
-    if indices.numel() and (indices.min() < 0 or indices.max() >= levels):
+    if indices.numel() and not 0 <= int(indices.min()) <= int(indices.max()) < levels:
         raise ValueError(f"{name!r} holds a code beyond its codebook of {levels}")
 
 
@@ -39,7 +39,8 @@ def _encode(entry: Entry, source: Tensor | CompressedLayer) -> Tensor:
 
 def _decode(entry: Entry, data: Tensor) -> Tensor:
     if entry.group:
-        return huffman.decode(data, entry.count, int(entry.stored), entry.group).view(entry.shape)
+        indices = huffman.decode(data, entry.count, int(entry.stored), entry.group)
+        return indices.view(entry.shape).to(bits.index_dtype(int(entry.stored)))
     if isinstance(entry.stored, int):
         return bits.unpack(data, entry.count, entry.stored).view(entry.shape)
     if entry.stored == "bool" and (data > 1).any():

@@ -44,7 +44,7 @@ def test_bits_round_trip(width, count):
     values = torch.randint(1 << width, (count,), dtype=torch.int32)
     packed = bits.pack(values, width)
     assert len(packed) == (count * width + 7) // 8
-    assert torch.equal(bits.unpack(packed, count, width), values)
+    assert torch.equal(bits.unpack(packed, count, width).int(), values)
 
 
 def test_identical_outputs_in_a_new_process(small, path):
@@ -147,6 +147,21 @@ def test_a_bare_layer_and_its_payload(path):
     assert torch.equal(cl.load(path, nn.Linear(1024, 1024, bias=False)).weight, layer.weight)
     with safe_open(path, "pt") as file:
         assert file.metadata() == {"compresslib": "3"}
+
+
+def test_eight_shared_values_take_at_most_three_bits_a_weight(path):
+    linear = nn.Linear(1024, 1024, bias=False)
+    nn.init.normal_(linear.weight)
+    cl.save(cl.compress(linear, method=cl.Shared(3)), path)
+    assert path.stat().st_size < 384 << 10
+
+
+def test_the_largest_codebook(path):
+    layer = cl.nn.CodebookLinear(512, 512, block=1, centroids=32768)
+    for power in 1, 6:  # packed, then coded
+        layer.set_indices((32767.9 - 32767 * torch.rand(512, 512) ** power).int())
+        cl.save(layer, path)
+        assert torch.equal(cl.load(path, nn.Linear(512, 512)).indices(), layer.indices())
 
 
 def test_a_version_1_file_opens():

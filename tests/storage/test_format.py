@@ -129,15 +129,15 @@ def test_a_meta_skeleton_never_holds_a_dense_weight(method, path):
     class Watch(TorchDispatchMode):
         def __torch_dispatch__(self, op, types, args=(), kwargs=None):
             result = op(*args, **(kwargs or {}))
-            if torch.is_tensor(result) and result.is_floating_point() and not result.is_meta:
-                sizes.append(result.numel())
+            if torch.is_tensor(result) and not result.is_meta:
+                sizes.append(result.nbytes)
             return result
 
     sizes = []
     cl.save(cl.compress(nn.Linear(1024, 2048), method=method), path)
     with Watch():
         loaded = cl.load(path, nn.Linear(1024, 2048, device="meta"))
-    assert 0 < max(sizes) < loaded.weight.numel()
+    assert 0 < max(sizes) <= loaded.weight.nbytes / 2
 
 
 def test_the_first_load_imports_nothing():
