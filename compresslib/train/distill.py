@@ -20,10 +20,12 @@ from .held_out import hold_out as split
 from .identity import digest
 from .job import is_sharded, started, unwrapped
 from .loop import Loop
+from .nudging import best_mode, is_near_its_teacher, nudging_adam
 from .optimizers import adam
 from .progress import Callback
 from .settings import History, Log, Settings, cosine
-from .student import check_apart, is_near_its_teacher, narrow_dtype, nudging_adam, trainable
+from .statistics import Mode
+from .student import check_apart, narrow_dtype, trainable
 from .teaching import Teaching
 from .workdir import Folder, Workdir
 
@@ -59,16 +61,18 @@ def _train(
     settings: Settings,
     workdir: Workdir,
 ) -> History:
-    nudged = is_near_its_teacher(student)
+    nudged, world = is_near_its_teacher(student), workdir.world
     if settings.train_mode is None:
-        settings.train_mode = not nudged
+        settings.train_mode = not nudged or best_mode(
+            student, keeper or Keeper(student, teaching, feed.first, world)
+        )
     settings.autocast = settings.autocast or narrow_dtype(student)
     if (optimizer := settings.optimizer) is None:
         unfreeze(student)
     with trainable(student):
         if optimizer is None and nudged and settings.lr is None:
-            gauge = keeper or Keeper(student, teaching, feed.first, workdir.world)
-            optimizer = nudging_adam(student, gauge.first_loss, settings.weight_decay)
+            trial = feed.first + (keeper.batches[:1] if keeper else [])
+            optimizer = nudging_adam(student, teaching, trial, settings, world)
         optimizer = optimizer or adam(student, settings.lr, settings.weight_decay)
         history = Loop(student, teaching, optimizer, settings, workdir, keeper).run(feed)
         if keeper and keeper.best:
@@ -89,7 +93,7 @@ def distill(
     loss: DistillationLoss | None = None,
     logits: bool | None = None,
     hold_out: bool | Iterable[Any] = True,
-    train_mode: bool | None = None,
+    train_mode: Mode | None = None,
     steps: int | None = None,
     lr: float | None = None,
     weight_decay: float = 0.0,
@@ -120,8 +124,9 @@ def distill(
             unless there are `features`.
         hold_out: Set about a tenth of the data aside, and end with the weights that did best on
             it, which may be the first. Or batches to use for that; or False.
-        train_mode: Run the student in train mode. By default all but codebook models are.
-        lr: By default 0.001, or for a codebook model rates that follow its tensors and its loss.
+        train_mode: The student's mode: True, False, or "norms" for BatchNorm alone. By default
+            True, but for a codebook model whichever of the other two starts better.
+        lr: By default 0.001, but for a codebook model rates that a line search finds.
         forward: `forward(model, batch)` returns the output of either model.
     """
     settings = Settings.among(locals())

@@ -1,6 +1,8 @@
 """Sets some batches aside, and keeps the weights that do best on them."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from itertools import chain, islice
 from typing import Any
@@ -14,6 +16,7 @@ from .identity import digest
 from .loaders import Without, index_source, indices_in, length_of, with_indices
 from .randomness import randomness_kept
 from .settings import History
+from .statistics import batch_statistics
 from .world import World
 
 # One part in ten is held out, up to about this much.
@@ -97,14 +100,19 @@ class Keeper:
     ) -> None:
         self._model, self._loss, self._world = model, loss, world
         shared = world.size > 1 and world.agrees_on(digest(batches))
-        self._batches = batches[world.rank :: world.size] if shared else batches
+        self.batches = batches[world.rank :: world.size] if shared else batches
         self.first_loss = self.measure()
         self.best: dict[str, Tensor] | None = None  # None while it is the first
 
     @torch.no_grad()
-    def measure(self) -> float:
-        with evaluating(self._model), randomness_kept(None, self._world.device):
-            losses = [(samples_in(batch), float(self._loss(batch))) for batch in self._batches]
+    def measure(self, by_batch: bool = False) -> float:
+        """In eval mode; `by_batch`, with each batch's own statistics in BatchNorm."""
+        losses = [(1, math.inf)]
+        with evaluating(self._model), randomness_kept(None, self._world.device), ExitStack() as how:
+            if by_batch:
+                how.enter_context(batch_statistics(self._model))
+                how.enter_context(suppress(ValueError))  # one value has no variance
+            losses = [(samples_in(batch), float(self._loss(batch))) for batch in self.batches]
         if not (losses := list(chain(*self._world.gather(losses)))):
             raise ValueError("there are no batches to judge the student on")
         return sum(size * loss for size, loss in losses) / max(1, sum(size for size, _ in losses))

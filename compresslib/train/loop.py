@@ -20,7 +20,7 @@ from .held_out import Keeper
 from .optimizers import has_scheduler
 from .progress import RESUMING, Callback, reporting
 from .settings import History, Settings, cosine
-from .statistics import SavedStatistics, norm_buffers, pool_norms, settle_norms
+from .statistics import SavedStatistics, norm_buffers, pool_norms, set_mode, settle_norms
 from .workdir import Workdir
 
 Loss = Callable[[Any], Tensor]  # of a batch
@@ -103,10 +103,7 @@ class Loop:
     def _epoch(self, feed: Feed) -> None:
         settings, history = self._settings, self._history
         self._check_binary_layers()
-        self._model.train(bool(settings.train_mode))
-        for module in () if settings.train_mode else self._model.modules():
-            if isinstance(module, nn.RNNBase):  # cuDNN's has no backward pass in eval mode
-                module.train()
+        set_mode(self._model, settings.train_mode or False)
         while self._steps != settings.steps:
             unread = len(self._unread)
             for batch in islice(feed, settings.accumulate):
@@ -164,7 +161,7 @@ class Loop:
                     parameter.grad *= settings.accumulate / count
         done = self._done(feed)
         if self._schedule:
-            self._set_rates(self._schedule(done))
+            self._set_rates(self._schedule(done) * min(1, (self._steps + 1) / settings.warm_up))
         if self._progress:
             self._progress(f"Epoch {epoch} of {settings.epochs}", done)
         if self._scaler:

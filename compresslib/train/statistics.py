@@ -1,9 +1,9 @@
 """Looks after BatchNorm's running statistics."""
 
-from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager
 from itertools import islice
-from typing import Any
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
@@ -14,10 +14,34 @@ from .batches import evaluating, samples_in
 from .world import World
 
 _MOST_BATCHES = 100
+Mode = bool | Literal["norms"]  # train, eval, or eval but for BatchNorm
 
 
 def _tracking(model: nn.Module) -> list[_BatchNorm]:
     return [m for m in model.modules() if isinstance(m, _BatchNorm) and m.track_running_stats]
+
+
+def has_norms(model: nn.Module) -> bool:
+    return bool(_tracking(model))
+
+
+def set_mode(model: nn.Module, mode: Mode) -> None:
+    """For training."""
+    model.train(mode is True)
+    for module in model.modules() if mode is not True else ():
+        # cuDNN's recurrent layers have no backward pass in eval mode.
+        if isinstance(module, nn.RNNBase) or (mode and isinstance(module, _BatchNorm)):
+            module.train()
+
+
+@contextmanager
+def batch_statistics(model: nn.Module) -> Iterator[None]:
+    """BatchNorm uses each batch's own statistics, and leaves its running ones alone."""
+    with ExitStack() as restore:
+        for norm in _tracking(model):
+            restore.callback(vars(norm).update, training=norm.training, track_running_stats=True)
+            norm.training, norm.track_running_stats = True, False
+        yield
 
 
 def norm_buffers(model: nn.Module) -> list[Tensor]:

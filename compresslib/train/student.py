@@ -7,14 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _NormBase
-from torch.optim import Optimizer
 
-from ..nn.binary import BinaryLayer
 from ..nn.codebook import CodebookLayer
-from .optimizers import adam
-
-# A step moves each tensor by about this share of its size, times the root of the first loss.
-_RELATIVE_LR, _MOST_RELATIVE_LR = 4e-3, 1e-2
 
 
 def check_apart(student: nn.Module, teacher: nn.Module) -> None:
@@ -28,13 +22,6 @@ def check_apart(student: nn.Module, teacher: nn.Module) -> None:
                 f"the student shares {name!r} with its teacher, which training would change; "
                 "use copy.deepcopy"
             )
-
-
-def is_near_its_teacher(student: nn.Module) -> bool:
-    """A model of codebooks was made from a trained one, and needs only a nudge."""
-    kinds = {type(module) for module in student.modules()}
-    has_binary = any(issubclass(kind, BinaryLayer) for kind in kinds)
-    return not has_binary and any(issubclass(kind, CodebookLayer) for kind in kinds)
 
 
 def narrow_dtype(student: nn.Module) -> torch.dtype | None:
@@ -69,14 +56,3 @@ def trainable(student: nn.Module) -> Iterator[None]:
             if isinstance(layer, CodebookLayer) and len(layer.scales.unique()) == 1:
                 layer.scales.requires_grad_(False)
         yield
-
-
-def nudging_adam(student: nn.Module, loss: float, weight_decay: float) -> Optimizer:
-    """Rates that follow the size of each tensor, and how far the student is from its teacher."""
-    lr = min(_RELATIVE_LR * max(loss, 1e-12) ** 0.5, _MOST_RELATIVE_LR)
-    return adam(student, lr, weight_decay, _size)
-
-
-def _size(parameter: Tensor) -> float:
-    least = 1e-2 if parameter.dim() < 2 else 1e-6  # a bias may well be zero
-    return max(float(parameter.detach().square().mean()) ** 0.5, least)

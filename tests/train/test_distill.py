@@ -94,6 +94,28 @@ def test_harmful_training_is_undone(kind):
     same(student, state)
 
 
+@pytest.mark.parametrize("spoiled", [False, True])
+def test_a_codebook_students_statistics_move_only_if_they_are_wrong(spoiled):
+    student = cl.compress(teacher := perceptron(), method=cl.PQ(1, 16))
+    student[1].running_mean += 3 * spoiled
+    modes = set()
+    student.register_forward_pre_hook(lambda m, _: modes.add((m[1].training, m[3].training)))
+    cl.distill(student, teacher, inputs(), epochs=3)
+    assert (True, True) not in modes and student[1].track_running_stats
+    assert student[1].running_mean.any() == spoiled and student[1].running_mean.abs().max() < 1
+
+
+def test_the_default_rate_follows_how_far_the_student_has_to_go():
+    teacher, highest = nn.Linear(16, 64), []
+    for noise in 0.3, 0.01:
+        student, steps = cl.compress(teacher, method=cl.PQ(1, 256)), []
+        student.codebook.data += noise * torch.randn_like(student.codebook)
+        history = cl.distill(student, teacher, inputs(), epochs=3, log=steps.append)
+        assert history.held_out_losses[-1] < 0.5 * history.held_out_losses[0]
+        highest.append(max(step["lr"] for step in steps))
+    assert highest[0] >= 4 * highest[1]
+
+
 def test_the_best_epoch_is_kept():
     teacher, student, held = perceptron(), perceptron(), inputs(3)
     rates = {"lr": 0.01, "schedule": lambda done: 1 if done < 0.75 else 1000}
