@@ -39,7 +39,7 @@ def perceptron(width: int) -> nn.Module:
 
 
 def loops(device: str) -> Iterator[Row]:
-    for size, width, steps in (32, 64, 200), (100, 256, 60), (200, 800, 20):
+    for size, width, steps in (32, 64, 200), (100, 256, 60), (200, 800, 10):
         teacher, student = perceptron(width * 3 // 2).to(device), perceptron(width).to(device)
         stored = list(torch.randn(steps, size, 784, device=device))
         # A loader hides that its batches repeat, so the teacher runs as often as in the bare loop.

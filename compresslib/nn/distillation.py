@@ -147,7 +147,8 @@ class DistillationLoss(nn.Module):
                 labels = labels.movedim(dim, -1)
             student, teacher = student.movedim(dim, -1), teacher.movedim(dim, -1)
         mask = self._counted(tuple(student.shape), labels, mask)
-        return self._mixed(student, teacher.detach(), labels, mask, self.reduction)
+        teacher = teacher.detach() if teacher.requires_grad else teacher
+        return self._mixed(student, teacher, labels, mask, self.reduction)
 
     def of_heads(
         self, student: Tensor, ours: Any, teacher: Tensor, theirs: Any, labels: Any, mask: Any

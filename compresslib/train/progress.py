@@ -11,7 +11,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 
 Callback = Callable[[str, float], None]
 RESUMING = "Resuming"
-_LOG_SECONDS = 15
+_BAR_SECONDS, _LOG_SECONDS = 0.2, 15  # between updates
 
 
 def say(message: str) -> None:
@@ -28,8 +28,8 @@ def progress_bar() -> Iterator[Callback]:
         TimeElapsedColumn(),
         TextColumn("{task.description}", markup=False),
     )
-    start = logged = time.monotonic()
-    skipped = 0.0
+    start = shown = time.monotonic()
+    skipped, interval = 0.0, _BAR_SECONDS if console.is_terminal else _LOG_SECONDS
     with Progress(
         *columns,
         console=console,
@@ -41,16 +41,18 @@ def progress_bar() -> Iterator[Callback]:
         task = bar.add_task("Starting", total=1)
 
         def update(stage: str, done: float) -> None:
-            nonlocal start, logged, skipped
+            nonlocal start, shown, skipped
             now = time.monotonic()
             if stage == RESUMING:  # that part took no time here, so it says nothing of the pace
                 start, skipped = now, done
+            if now - shown < interval:
+                return
+            shown = now
             if done - skipped > 0.02 or (done > skipped and now - start > _LOG_SECONDS):
                 left = (now - start) * (1 - done) / (done - skipped)
                 stage = f"{timedelta(seconds=round(left))} left  {stage}"
             bar.update(task, description=stage, completed=done)
-            if not console.is_terminal and now - logged > _LOG_SECONDS:
-                logged = now
+            if not console.is_terminal:
                 say(f"{done:4.0%}  {stage}")
 
         yield update

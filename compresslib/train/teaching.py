@@ -1,7 +1,7 @@
 """Runs a student and its teacher on one batch, and finds the loss between them."""
 
 from collections.abc import Mapping
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -13,11 +13,7 @@ from ..nn.distillation import DistillationLoss
 from ..nn.features import distance
 from .batches import (
     Forward,
-    call,
-    copy_of,
-    device_of,
     evaluating,
-    inputs_of,
     is_splittable,
     labels_of,
     main_outputs,
@@ -28,8 +24,9 @@ from .batches import (
     takes,
     tensors_in,
 )
-from .heads import ends_with, input_to, widest_head
+from .heads import ends_with, widest_head
 from .randomness import randomness_kept
+from .runner import Runner
 
 _REMEMBERED_BYTES = 256 << 20
 _PROBED_TOKENS = 8
@@ -52,31 +49,6 @@ def _versions(batch: Any) -> list[tuple[int, int]]:
     return [(id(tensor), 0 if tensor.is_inference() else tensor._version) for tensor in found]
 
 
-class _Runner:
-    def __init__(self, model: nn.Module, forward: Forward | None) -> None:
-        self.model, self.device, self._forward = model, device_of(model), forward
-        self.takes_labels = takes(model, "labels")
-        self.head: Any = None
-        self._weight = next((p for p in model.parameters() if p.is_floating_point()), None)
-
-    def output(self, batch: Any) -> Any:
-        """From a copy of the batch, since a model may change its input in place."""
-        if self._forward:
-            return self._forward(self.model, copy_of(batch))
-        inputs = inputs_of(batch)
-        if isinstance(inputs, dict) and not self.takes_labels:
-            inputs.pop("labels", None)
-        elif isinstance(inputs, Tensor) and inputs.is_floating_point() and self._weight is not None:
-            return self.model(inputs.to(self.device, self._weight.dtype, copy=True))
-        return call(self.model, copy_of(inputs), self.device)
-
-    def __call__(self, batch: Any) -> Any:
-        """The output, or the input of the head if there is one."""
-        if self.head is None:
-            return self.output(batch)
-        return input_to(self.head, partial(self.output, batch))
-
-
 class Teaching:
     """The loss of a batch. The teacher must be in eval mode.
 
@@ -92,7 +64,7 @@ class Teaching:
         logits: bool | None = None,
         needs_labels: bool = False,
     ) -> None:
-        self._teacher, self._loss, self._forward = _Runner(teacher, forward), loss, forward
+        self._teacher, self._loss, self._forward = Runner(teacher, forward), loss, forward
         self._logits, self._needs_labels = logits, needs_labels
         self._remembered: dict[int, tuple[Any, list[Any], Any]] = {}
         self._repeated: set[int] = set()
@@ -101,7 +73,7 @@ class Teaching:
 
     def teach(self, student: nn.Module) -> None:
         """Turn to another student, and keep what the teacher has said."""
-        self._student, self._teacher.head = _Runner(student, self._forward), None
+        self._student, self._teacher.head = Runner(student, self._forward), None
         decodes = takes(student, "decoder_input_ids")
         self._mask_name = "decoder_attention_mask" if decodes else "attention_mask"
         self._shifts_labels = self._prepared = False
@@ -150,19 +122,28 @@ class Teaching:
             versions = [self._teacher.head, *_versions(batch)]
             if (known := self._remembered.get(id(batch))) and known[1] == versions:
                 return known[2]
-        # A `forward` that augments the batch must draw the same numbers for the student.
-        same_draws: Any = randomness_kept(None, self._student.device)
-        with torch.no_grad(), same_draws if self._forward else nullcontext():
-            output = self._teacher(batch)
+        with torch.no_grad():
+            if self._forward:  # if it augments the batch, the student's must get the same draws
+                with randomness_kept(None, self._student.device):
+                    output = self._teacher(batch)
+            else:
+                output = self._teacher(batch)
         if self._logits is None:
             self._logits = self._are_logits(output)
         targets = [output] if isinstance(output, Tensor) else main_outputs(output)
-        targets = [target.to(self._student.device) for target in targets]
-        size = sum(target.untyped_storage().nbytes() for target in targets)
-        if versions is not None and size <= self._room:
-            self._room -= size
-            self._remembered[id(batch)] = batch, versions, targets
+        if self._teacher.device != self._student.device:
+            targets = [target.to(self._student.device) for target in targets]
+        if versions is not None:
+            self._room -= sum(target.untyped_storage().nbytes() for target in targets)
+            if self._room >= 0:
+                self._remembered[id(batch)] = batch, versions, targets
         return targets
+
+    @property
+    def _is_plain(self) -> bool:
+        """Whether logits alone make the loss, so that a small step need not wait for the rest."""
+        others = self._needs_labels or self._student.head is not None or self._loss.features.pairs
+        return bool(self._logits and not others)
 
     def _are_logits(self, output: Any) -> bool:
         """Maps are not, unless the loss asks for it: a softmax over colours ignores brightness."""
@@ -195,6 +176,8 @@ class Teaching:
         if not self._prepared:
             self._prepare(batch)
         loss, theirs, output = self._loss, self._targets(batch), self._student(batch)
+        if type(batch) is type(output) is Tensor and self._is_plain and theirs:
+            return loss.of_logits(output, theirs[0], None, None)
         ours = [output] if isinstance(output, Tensor) else main_outputs(output)
         mask = batch.get(self._mask_name) if isinstance(batch, Mapping) else None
         mask = mask.to(self._student.device) != 0 if isinstance(mask, Tensor) else None

@@ -84,6 +84,13 @@ def test_the_teacher_runs_in_eval_mode_sees_the_same_batch_and_is_unchanged():
     assert all(p.grad is None for p in teacher.parameters())
 
 
+def test_models_that_work_in_place_leave_the_batches_alone():
+    teacher, student = (nn.Sequential(nn.ELU(inplace=True), perceptron()) for _ in range(2))
+    originals = copy.deepcopy(batches := inputs())
+    cl.distill(student, teacher, batches, epochs=2)
+    assert_close(batches, originals, rtol=0, atol=0)
+
+
 @pytest.mark.parametrize("kind", ["codebook", "frozen binary"])
 def test_harmful_training_is_undone(kind):
     teacher = perceptron()
