@@ -21,6 +21,11 @@ _CODE_TIMES = {1: 0.06, 2: 0.11, 3: 0.2, 4: 0.2, 5: 0.33, 6: 0.55, 7: 1.0, 8: 1.
 _CONVOLUTION_CODE_TIME = 0.2
 # The share of its loss that a layer gives up to save the time that the dense layer takes.
 _PRICE_OF_TIME = 0.15
+# The further share that it gives up not to be slower than the dense layer.
+_PRICE_OF_LOSING = 0.1
+# A call, and waking other threads, in the time of a dense weight.
+_CALL_TIME, _FORK_TIME = 90_000, 110_000
+_CACHED_WEIGHTS = 4_000_000  # beyond which the dense layer waits for memory, and always loses
 
 
 @dataclass(frozen=True)
@@ -76,11 +81,15 @@ def predict(method: PQ, measured: Mapping[PQ, float]) -> float:
     return math.exp(np.interp(method.rate, [pq.rate for pq in measured], logs) - advantage(method))
 
 
-def handicap(method: PQ, convolution: bool) -> float:
+def handicap(method: PQ, convolution: bool, weights: int = 0) -> float:
     """A factor on the loss, so that of two shapes that lose about as much, the faster is chosen."""
-    bits = min(code_bits(method.centroids), max(_CODE_TIMES))
-    time = _CONVOLUTION_CODE_TIME if convolution else _CODE_TIMES[bits]
-    return 1 + _PRICE_OF_TIME * time / method.block
+    if convolution:
+        return 1 + _PRICE_OF_TIME * _CONVOLUTION_CODE_TIME / method.block
+    time = _CODE_TIMES[min(code_bits(method.centroids), max(_CODE_TIMES))] / method.block
+    # A small layer runs on one thread, and beside a dense one that is in the nearest caches.
+    ours = _CALL_TIME + min(3.5 * time * weights, _FORK_TIME + 1.2 * time * weights)
+    loses = weights < _CACHED_WEIGHTS and 0.9 * ours > _CALL_TIME + weights
+    return 1 + _PRICE_OF_TIME * time + _PRICE_OF_LOSING * loses
 
 
 def choose(menus: Sequence[Sequence[Option]], budget: float, enough: float = 0.0) -> list[Option]:
