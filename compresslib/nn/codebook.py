@@ -7,6 +7,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from .. import ops
+from ..ops._codebook_layout import zero_codes
 from ..ops.codebook import convolve, try_linear
 from ..quantize.methods import CODEBOOK_DTYPE, PQ, SCALE_DTYPE
 from .layer import Coding, CompressedLayer, Conv2dShell, LinearShell
@@ -38,9 +39,8 @@ class CodebookLayer(CompressedLayer):
             self.reset_parameters()
 
     def _allocate(self, method: PQ, device: Any, dtype: torch.dtype | None) -> None:
-        indices = torch.zeros((), dtype=torch.int32, device=device)
-        indices = indices.expand(self.rows, method.blocks(self.columns))
-        self.register_buffer("codes", ops.pack_codes(indices, method.centroids))
+        codes = zero_codes(method.centroids, self.rows, method.blocks(self.columns), device)
+        self.register_buffer("codes", codes)
         shape = method.centroids, method.block
         self.codebook = nn.Parameter(torch.empty(shape, device=device, dtype=dtype))
         self.scales = nn.Parameter(torch.empty(self.rows, device=device, dtype=dtype))

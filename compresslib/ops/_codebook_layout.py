@@ -4,6 +4,8 @@ A unit is an int16 for more than 256 centroids. Otherwise it is a byte, which ho
 1, 2, 4 or 8 consecutive blocks of a row, the first in its lowest bits.
 """
 
+from typing import Any
+
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -24,6 +26,11 @@ def _unit_dtype(centroids: int) -> torch.dtype:
 
 def packed_shape(centroids: int, rows: int, blocks: int) -> tuple[int, int, int]:
     return -(-rows // TILE_ROWS), -(-blocks // _codes_per_unit(centroids)), TILE_ROWS
+
+
+def zero_codes(centroids: int, rows: int, blocks: int, device: Any) -> Tensor:
+    shape = packed_shape(centroids, rows, blocks)
+    return torch.zeros(shape, dtype=_unit_dtype(centroids), device=device)
 
 
 def check_codes(codes: Tensor, centroids: int, rows: int, blocks: int) -> None:
