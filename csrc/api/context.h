@@ -8,6 +8,8 @@ namespace compresslib {
 
 enum class Dtype { float32, float16, bfloat16 };
 
+constexpr int64_t size_of(Dtype dtype) { return dtype == Dtype::float32 ? 4 : 2; }
+
 constexpr int64_t ceil_div(int64_t value, int64_t step) { return (value + step - 1) / step; }
 constexpr int64_t round_up(int64_t value, int64_t step) { return ceil_div(value, step) * step; }
 
@@ -36,6 +38,8 @@ class Context {
  protected:
   ~Context() = default;
   virtual void* allocate(int64_t bytes) = 0;
+
+  static constexpr int kStackScratch = 96 << 10;
 
   // Memory at hand, which is given out from its end. An allocation costs as much as a small kernel.
   char* spare_ = nullptr;

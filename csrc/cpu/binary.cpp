@@ -4,32 +4,14 @@
 
 #include "cpu/binary_counts.h"
 #include "cpu/binary_tables.h"
+#include "cpu/local_context.h"
+#include "cpu/quads.h"
 
 namespace compresslib::binary {
 namespace {
 
-[[gnu::always_inline]] inline void transpose(Floats* square) {
-  const auto interleave = []<int Half, size_t... Lane>(Floats a, Floats b,
-                                                       std::index_sequence<Lane...>) {
-    return simd::shuffle<(Half * kLanes / 2 + Lane / 2 + Lane % 2 * kLanes)...>(a, b);
-  };
-  constexpr std::make_index_sequence<kLanes> kEach;
-  Floats from[kLanes], to[kLanes];
-#pragma GCC unroll 16
-  for (int i = 0; i < kLanes; ++i) from[i] = square[i];
-#pragma GCC unroll 4
-  for (int round = 1; round < kLanes; round *= 2) {
-#pragma GCC unroll 8
-    for (int i = 0; i < kLanes / 2; ++i) {
-      to[2 * i] = interleave.operator()<0>(from[i], from[i + kLanes / 2], kEach);
-      to[2 * i + 1] = interleave.operator()<1>(from[i], from[i + kLanes / 2], kEach);
-    }
-#pragma GCC unroll 16
-    for (int i = 0; i < kLanes; ++i) from[i] = to[i];
-  }
-#pragma GCC unroll 16
-  for (int i = 0; i < kLanes; ++i) square[i] = from[i];
-}
+// Of the vector instructions in a product, roughly, for a vector of outputs in each row.
+int64_t vector_work(int words) { return 3 * words + 8; }
 
 // A block of rows by a strip of outputs is one task.
 template <class Sums>
@@ -45,7 +27,7 @@ class Product {
         area_(convolution.output_area()),
         planes_(!convolution.channels_last && area_ > 1) {}
 
-  void run(Context& context) const {
+  void run(Context& context, int threads) const {
     const int group_outputs = weight_.outputs / convolution_.groups;
     // A group's strips start at a vector, which may be most of a vector before the group.
     const int lead = convolution_.groups > 1 && group_outputs % kLanes ? kLanes - 1 : 0;
@@ -53,12 +35,13 @@ class Product {
                   across = strips * convolution_.groups;
     // Blocks do not reach across images whose pixels are neighbours in the output.
     const int64_t rows = convolution_.output_pixels(), sheet = planes_ ? area_ : rows;
-    // Planes are written in longer runs than pixels, which are close together anyway.
-    const int block_rows = planes_ ? Block::kRows : 16;
+    // Planes are written in long runs, and a single strip has only its rows to pay for a block.
+    const int block_rows = planes_ || across == 1 ? Block::kRows : 16;
     const int64_t down = ceil_div(sheet, block_rows), tasks = rows / sheet * down * across;
-    const int64_t work =
-        std::min<int64_t>(sheet, block_rows) * Sums::kVectors * (3 * filters_.words + 8);
-    const int workers = std::min<int64_t>(thread_count(), ceil_div(tasks, kGrain / work + 1));
+    const int64_t work = std::min<int64_t>(sheet, block_rows) *
+                         std::min<int64_t>(Sums::kVectors, ceil_div(group_outputs + lead, kLanes)) *
+                         vector_work(filters_.words);
+    const int workers = std::min<int64_t>(threads, ceil_div(tasks, kGrain / work + 1));
     const Sums sums(context, convolution_, image_, filters_, workers);
     // Divides only at its start, since a narrow block is no more work than a few divisions.
     const auto run_share = [&](int worker, int64_t task, int64_t end) {
@@ -89,7 +72,6 @@ class Product {
 
  private:
   static constexpr int kStrip = Sums::kVectors * kLanes;
-  using Results = Floats[Sums::kVectors][Block::kRows];
 
   // Moves `at` past the block.
   Block locate(Cursor& at, int64_t first_row, int rows) const {
@@ -119,37 +101,53 @@ class Product {
                 int end) const {
     if (begin >= end) return;
     const int first = begin & -kLanes, vectors = ceil_div(end - first, kLanes);
-    Results results;
+    Affine affines[Sums::kVectors];
+    for (int v = 0; v < vectors; ++v) affines[v] = Affine(weight_, first + v * kLanes);
+    // Whole vectors of float32 pixels go straight to the output.
+    const bool in_place =
+        output_.dtype == Dtype::float32 && !planes_ && (begin | end) % kLanes == 0;
+    alignas(64) float buffer[Block::kRows * kStrip];
+    const Results results{
+        in_place ? static_cast<float*>(output_.data) + block.place + first : buffer,
+        in_place ? weight_.outputs : kStrip, affines};
+    if (planes_) prefetch_planes(block, begin, end);
     sums.multiply(worker, block, group, first, vectors, results);
     if (image_.any_nan.load(std::memory_order_relaxed)) {
       for (int row = 0; row < block.rows; ++row) {
         bool nan = false;
         for (int tap = 0; tap < convolution_.taps(); ++tap)
           nan |= image_.nans[block.corners[row] + group + image_.tap_cells[tap]];
-        for (int v = 0; nan && v < vectors; ++v) results[v][row] = simd::splat(NAN);
+        if (nan) std::fill_n(results.data + row * results.pitch, vectors * kLanes, NAN);
       }
     }
+    if (in_place) return;
     simd::with_format(output_.dtype, [&](auto format) {
-      planes_ ? write_planes(format, block, first, begin - first, end - first, results)
-              : write_pixels(format, block, first, begin - first, end - first, results);
+      planes_ ? write_planes(format, block, first, begin - first, end - first, buffer)
+              : write_pixels(format, block, first, begin - first, end - first, buffer);
     });
+  }
+
+  // There are more planes than the hardware follows.
+  void prefetch_planes(const Block& block, int begin, int end) const {
+    const int64_t size = size_of(output_.dtype), stride = size * area_, bytes = size * block.rows;
+    const char* run = static_cast<const char*>(output_.data) + block.place * size + begin * stride;
+    for (int plane = begin; plane < end; ++plane, run += stride) {
+      for (int64_t byte = 0; byte < bytes; byte += 64) __builtin_prefetch(run + byte, 1, 2);
+    }
   }
 
   // Both write lanes `from` to `to` of a strip that starts at output `first`.
   void write_pixels(auto format, const Block& block, int first, int from, int to,
-                    const Results& results) const {
-    Affine affines[Sums::kVectors];
-    for (int v = 0; v * kLanes < to; ++v) affines[v] = Affine(weight_, first + v * kLanes);
+                    const float* results) const {
     void* const data = output_.data;
     const int64_t stride = weight_.outputs, corner = block.place + first;
     const auto write = [&, rows = block.rows](int from, int to) __attribute__((always_inline)) {
       for (int row = 0; row < rows; ++row) {
 #pragma GCC unroll 8
-        for (int v = 0; v < Sums::kVectors; ++v) {
-          const int lane = v * kLanes;
+        for (int lane = 0; lane < kStrip; lane += kLanes) {
           if (lane >= to) break;
-          store(format, data, corner + row * stride + lane, affines[v](results[v][row]),
-                from - lane, to - lane);
+          store(format, data, corner + row * stride + lane,
+                simd::load(results + row * kStrip + lane), from - lane, to - lane);
         }
       }
     };
@@ -157,28 +155,20 @@ class Product {
   }
 
   void write_planes(auto format, const Block& block, int first, int from, int to,
-                    Results& results) const {
+                    const float* results) const {
     void* const data = output_.data;
-    const int rows = block.rows;
-    const int64_t stride = area_, corner = block.place + first * stride;
-    for (int v = 0, lane = 0; lane < to; ++v, lane += kLanes) {
-      const Affine affine(weight_, first + lane);
-      for (int row = 0; row < rows; row += kLanes) {
-        Floats square[kLanes];
-#pragma GCC unroll 16
-        for (int i = 0; i < kLanes; ++i)
-          square[i] = affine(results[v][std::min(row + i, rows - 1)]);
-        transpose(square);
-#pragma GCC unroll 16
-        for (int i = 0; i < kLanes; ++i) results[v][row + i] = square[i];
-      }
-      // A plane's whole run at once, since planes often share their sets of the cache.
-      for (int i = std::max(from - lane, 0); i < std::min(to - lane, kLanes); ++i) {
-        for (int row = 0; row < rows; row += kLanes)
-          store(format, data, corner + (lane + i) * stride + row, results[v][row + i], 0,
-                rows - row);
-      }
+    const int rows = block.rows, skipped = from & -4;
+    const int64_t stride = area_, corner = block.place + (first + skipped) * stride;
+    if (from == 0 && rows % kLanes == 0) {
+      return simd::transpose<kStrip>(results, rows, to, [=](int plane, int row, Floats values) {
+        store(format, data, corner + plane * stride + row, values, 0, kLanes);
+      });
     }
+    simd::transpose<kStrip>(
+        results + skipped, rows, to - skipped, [=](int plane, int row, Floats values) {
+          if (skipped + plane < from) return;
+          store(format, data, corner + plane * stride + row, values, 0, rows - row);
+        });
   }
 
   const Convolution& convolution_;
@@ -190,13 +180,10 @@ class Product {
   const bool planes_;
 };
 
-}  // namespace
-
-void xnor(Context& context, Input input, const Convolution& convolution, const Weight& weight,
-          Output output) {
-  if (convolution.images == 0) return;
+void multiply(Context& context, Input input, const Convolution& convolution, const Weight& weight,
+              Output output, int threads) {
   const auto run = [&]<class Sums>(std::type_identity<Sums>) {
-    Product<Sums>(context, input, convolution, weight, output).run(context);
+    Product<Sums>(context, input, convolution, weight, output).run(context, threads);
   };
 #ifdef __AVX512F__
   if (__builtin_cpu_supports("avx512vpopcntdq"))
@@ -204,6 +191,50 @@ void xnor(Context& context, Input input, const Convolution& convolution, const W
 #endif
   if (TableSums::suit(convolution, weight)) return run(std::type_identity<TableSums>{});
   run(std::type_identity<CountedSums<ByteCounter>>{});
+}
+
+int64_t image_work(const Convolution& convolution, const Weight& weight) {
+  return convolution.output_area() *
+         (ceil_div(weight.outputs, kLanes) * vector_work(weight.words()) +
+          convolution.all_channels() / 2);
+}
+
+// Into how many parts of whole images to cut a batch. Threads that each do the whole product for a
+// part meet once and read nothing that another wrote, but each prepares the weight again.
+int count_parts(const Convolution& convolution, const Weight& weight) {
+  constexpr int kLeastRows = 32, kMostWeightWords = 1 << 16;
+  const int64_t rows = convolution.output_pixels(), images = convolution.images;
+  const int parts =
+      std::clamp<int64_t>(2 * images * image_work(convolution, weight) / kGrain, 1, thread_count());
+  const bool even = round_up(images, parts) <= 1.15 * images;
+  const bool cheap =
+      rows >= kLeastRows * parts && int64_t{weight.outputs} * weight.words() <= kMostWeightWords;
+  return even && cheap ? parts : 1;
+}
+
+}  // namespace
+
+void xnor(Context& context, Input input, const Convolution& convolution, const Weight& weight,
+          Output output) {
+  if (convolution.images == 0) return;
+  const int parts = count_parts(convolution, weight);
+  if (parts == 1) return multiply(context, input, convolution, weight, output, thread_count());
+  const int64_t input_bytes =
+      size_of(input.dtype) * convolution.all_channels() * convolution.y.size * convolution.x.size;
+  const int64_t output_bytes = size_of(output.dtype) * weight.outputs * convolution.output_area();
+  // This thread is at work while the others are still waking.
+  const int64_t lead = kGrain / 3 / image_work(convolution, weight);
+  parallel_for(parts, 1, [=](int64_t begin, int64_t end) {
+    const auto start = [&](int64_t part) {
+      return part ? lead + (convolution.images - lead) * part / parts : 0;
+    };
+    const int64_t first = start(begin);
+    Convolution part = convolution;
+    part.images = start(end) - first;
+    LocalContext local;
+    multiply(local, {static_cast<const char*>(input.data) + first * input_bytes, input.dtype}, part,
+             weight, {static_cast<char*>(output.data) + first * output_bytes, output.dtype}, 1);
+  });
 }
 
 }  // namespace compresslib::binary

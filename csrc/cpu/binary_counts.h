@@ -26,22 +26,23 @@ class CountedSums {
   void gather(int /*worker*/, const Block&, int /*group*/) const {}
 
   void multiply(int /*worker*/, const Block& block, int group, int output, int vectors,
-                Floats (*dots)[Block::kRows]) const {
+                const Results& results) const {
     for_tiles<kVectors>(block.rows, vectors, [&]<int Rows, int Vectors>(int row, int vector) {
-      dot_tile<Rows, Vectors>(block, row, group, output + vector * kLanes, &dots[vector][row]);
+      dot_tile<Rows, Vectors>(block, row, group, output, vector, results);
     });
   }
 
  private:
   template <int Rows, int Vectors>
   [[gnu::noinline]] void dot_tile(const Block& block, int first_row, int group, int output,
-                                  Floats* dots) const {
+                                  int first_vector, const Results& shared) const {
     const uint32_t *rows[Rows], *filters[Vectors];
     for (int row = 0; row < Rows; ++row) {
       rows[row] = image_.bits + (block.corners[first_row + row] + group) * image_.cell_words();
     }
     for (int v = 0; v < Vectors; ++v)
-      filters[v] = filters_.bits + word_index(output + v * kLanes, 0, filters_.words);
+      filters[v] =
+          filters_.bits + word_index(output + (first_vector + v) * kLanes, 0, filters_.words);
     Words differences[Rows][Vectors] = {};
     int64_t word = 0;
     do {
@@ -67,11 +68,17 @@ class CountedSums {
         differences[i / Vectors][i % Vectors] += Counter::total(counts[i / Vectors][i % Vectors]);
       }
     } while (Counter::kRun < kMostSize && word < filters_.words);
-#pragma GCC unroll 16
-    for (int i = 0; i < Rows * Vectors; ++i) {
-      const int row = i / Vectors, v = i % Vectors;
-      dots[v * Block::kRows + row] =
-          block.dots(first_row + row, output + v * kLanes, differences[row][v]);
+    // Copies, since the stores could change the originals.
+    Affine affines[Vectors];
+#pragma GCC unroll 8
+    for (int v = 0; v < Vectors; ++v) affines[v] = shared.affines[first_vector + v];
+    const Results results{shared.data + first_vector * kLanes, shared.pitch, affines};
+#pragma GCC unroll 4
+    for (int row = 0; row < Rows; ++row) {
+      const int32_t* baselines = block.baselines[first_row + row] + output + first_vector * kLanes;
+#pragma GCC unroll 8
+      for (int v = 0; v < Vectors; ++v)
+        results.put(first_row + row, v, baselines, differences[row][v]);
     }
   }
 

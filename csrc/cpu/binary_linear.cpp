@@ -132,6 +132,65 @@ void multiply(auto format, const void* input, int64_t first_row, int rows, const
   }
 }
 
+// With a handful of outputs the tables would take longer to build than to use. So the columns go in
+// the lanes instead, and the signs of two outputs at a time become floats.
+constexpr int kNarrowOutputs = 8;
+
+template <int Rows>
+void multiply_narrow(auto format, const void* input, int64_t first_row, const Weight& weight,
+                     void* output) {
+  const int64_t columns = weight.columns;
+  const Words places = 1 << Words(lane_numbers());
+  alignas(64) float totals[Rows][std::max(kLanes, kNarrowOutputs)] = {};
+  for (int pair = 0; pair < weight.outputs; pair += 2) {
+    constexpr int kWays = Rows > 1 ? 1 : 2;
+    Floats sums[kWays][Rows][2] = {};
+    const auto add_word = [&](int64_t word, int64_t count) __attribute__((always_inline)) {
+      const uint32_t* bits = weight.bits + word * kPanel + pair;
+#pragma GCC unroll 8
+      for (int bit = 0; bit < kWordBits; bit += kLanes) {
+        Floats signs[2];
+#pragma GCC unroll 2
+        for (int i = 0; i < 2; ++i)
+          signs[i] = (bits[i] & places << bit) != 0 ? simd::splat(-1.f) : simd::splat(1.f);
+#pragma GCC unroll 4
+        for (int row = 0; row < Rows; ++row) {
+          const Floats values = load(
+              format, input, (first_row + row) * columns + word * kWordBits + bit, count - bit);
+          Floats* own = sums[bit / kLanes % kWays][row];
+          own[0] = simd::fma(values, signs[0], own[0]),
+          own[1] = simd::fma(values, signs[1], own[1]);
+        }
+      }
+    };
+    for (int64_t word = 0; word < columns / kWordBits; ++word) add_word(word, kWordBits);
+    if (columns % kWordBits) add_word(columns / kWordBits, columns % kWordBits);
+#pragma GCC unroll 16
+    for (int i = 0; i < 2 * Rows * kWays; ++i)
+      totals[i / 2 % Rows][pair + i % 2] += simd::total(sums[i / 2 / Rows][i / 2 % Rows][i % 2]);
+  }
+  for (int first = 0; first < weight.outputs; first += kLanes) {
+    const Affine affine(weight, first);
+    for (int row = 0; row < Rows; ++row) {
+      store(format, output, (first_row + row) * weight.outputs + first,
+            affine(simd::load(totals[row] + first)), 0, weight.outputs - first);
+    }
+  }
+}
+
+void linear_narrow(Input input, int64_t rows, const Weight& weight, void* output) {
+  const int64_t work = int64_t{3} * kTileRows * weight.outputs * ceil_div(weight.columns, kLanes);
+  parallel_for(ceil_div(rows, kTileRows), kGrain / work, [&](int64_t begin, int64_t end) {
+    simd::with_format(input.dtype, [&](auto format) {
+      int64_t row = begin * kTileRows;
+      const int64_t end_row = std::min(rows, end * kTileRows);
+      for (; row + kTileRows <= end_row; row += kTileRows)
+        multiply_narrow<kTileRows>(format, input.data, row, weight, output);
+      for (; row < end_row; ++row) multiply_narrow<1>(format, input.data, row, weight, output);
+    });
+  });
+}
+
 }  // namespace
 
 bool stays_packed(Context&, Dtype dtype, int64_t rows, const Weight& weight) {
@@ -147,6 +206,8 @@ bool stays_packed(Context&, Dtype dtype, int64_t rows, const Weight& weight) {
 
 void linear(Context&, Input input, int64_t rows, const Weight& weight, void* output) {
   if (rows == 0) return;
+  if (weight.outputs <= kNarrowOutputs && weight.columns >= 16 * weight.outputs)
+    return linear_narrow(input, rows, weight, output);
   const int64_t blocks = ceil_div(rows, kTileRows), vectors = ceil_div(weight.outputs, kLanes);
   // Every range builds the tables anew, so there are as few as keep the threads evenly busy.
   const int64_t fewest = ceil_div(vectors, kMostVectors), threads = thread_count();

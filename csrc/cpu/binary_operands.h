@@ -157,15 +157,22 @@ struct PackedImage {
     for (int64_t pixel = begin, count; pixel < end; pixel += count, at.advance(count)) {
       count = unbroken ? end - pixel : std::min<int64_t>(at.width - at.x, end - pixel);
       const int64_t first = cell(at.image, at.y + y.before, at.x + x.before);
-      uint32_t* target = bits + first * pitch;
-      int64_t index = pixel * groups * channels;
-      bool any = false;
-      for (bool *nan = nans + first, *last = nan + count * groups; nan != last;
-           ++nan, index += channels, target += pitch) {
-        any |= * nan = pack_row(format, data, index, channels,
-                                [=](int word, uint32_t signs) { put(target, word, signs); });
-      }
-      if (any) any_nan.store(true, std::memory_order_relaxed);
+      const int64_t start = pixel * groups * channels, cells = count * groups;
+      const auto pack_cells = [&](int channels) __attribute__((always_inline)) {
+        Words marks{};
+        uint32_t* target = bits + first * pitch;
+        for (int64_t i = 0; i < cells; ++i, target += pitch) {
+          marks |= pack_row(format, data, start + i * channels, channels,
+                            [=](int word, uint32_t signs) { put(target, word, signs); });
+        }
+        return marks;
+      };
+      // A single word is less work than the loops around it.
+      if (!has_nan(channels == kWordBits ? pack_cells(kWordBits) : pack_cells(channels))) continue;
+      any_nan.store(true, std::memory_order_relaxed);
+      for (int64_t i = 0; i < cells; ++i)
+        nans[first + i] =
+            has_nan(pack_row(format, data, start + i * channels, channels, [](int, uint32_t) {}));
     }
   }
 
@@ -195,32 +202,47 @@ struct PackedImage {
                    int64_t end) {
     const Axis &y = convolution.y, &x = convolution.x;
     const int area = y.size * x.size, runs = ceil_div(area, kRunPixels),
-              channels = convolution.channels;
+              channels = convolution.channels, groups = this->groups;
     const int64_t pitch = cell_words();
     Cursor at(begin / runs * area + begin % runs * kRunPixels, y.size, x.size);
     for (int64_t run = begin; run < end; ++run) {
       const int pixel = at.y * x.size + at.x, pixels = std::min(kRunPixels, area - pixel);
-      int64_t cells[kRunPixels], index = at.image * groups * channels * area + pixel;
-      for (int i = 0; i < pixels;) {
-        const int count = std::min(at.width - at.x, pixels - i);
-        int64_t next = cell(at.image, at.y + y.before, at.x + x.before);
-        for (const int last = i + count; i < last; ++i, next += groups) cells[i] = next;
-        at.advance(count);
+      int64_t index = at.image * groups * channels * area + pixel;
+      // The run, in pieces that each lie within a line.
+      struct {
+        int64_t cell;
+        int first, end;
+      } pieces[kRunPixels], *last = pieces;
+      for (int done = 0, count; done < pixels; done += count, at.advance(count)) {
+        count = std::min(at.width - at.x, pixels - done);
+        *last++ = {cell(at.image, at.y + y.before, at.x + x.before), done, done + count};
       }
       for (int group = 0; group < groups; ++group) {
+        const auto for_each_cell = [&](const auto& body) __attribute__((always_inline)) {
+          for (const auto* piece = pieces; piece != last; ++piece) {
+            int64_t place = piece->cell + group;
+            for (int i = piece->first, end = piece->end; i < end; ++i, place += groups)
+              body(i, place);
+          }
+        };
         Ints nan[kRunVectors] = {};
         for (int word = 0; word < words; ++word) {
           const int count = std::min(kWordBits, channels - word * kWordBits);
-          uint32_t signs[kRunPixels], *target = bits + group * pitch;
+          uint32_t signs[kRunPixels], *target = bits;
           pixels == kRunPixels
               ? read_planes(format, data, index, area, count, kRunPixels, signs, nan)
               : read_planes(format, data, index, area, count, pixels, signs, nan);
           index += int64_t{count} * area;
-          for (int i = 0; i < pixels; ++i) put(target + cells[i] * pitch, word, signs[i]);
+          if (pitch * groups > 1) {
+            for_each_cell(
+                [&](int i, int64_t place) { put(target + place * pitch, word, signs[i]); });
+            continue;
+          }
+          for (const auto* piece = pieces; piece != last; ++piece)
+            std::copy(signs + piece->first, signs + piece->end, target + piece->cell);
         }
-        const Ints any = nan[0] | nan[1] | nan[2] | nan[3];
-        if (simd::equal_lanes(Floats(any), Floats{}) == (1 << kLanes) - 1) continue;
-        for (int i = 0; i < pixels; ++i) nans[cells[i] + group] = nan[i / kLanes][i % kLanes];
+        if (!has_nan(Words(nan[0] | nan[1] | nan[2] | nan[3]))) continue;
+        for_each_cell([&](int i, int64_t place) { nans[place] = nan[i / kLanes][i % kLanes]; });
         any_nan.store(true, std::memory_order_relaxed);
       }
     }
@@ -316,10 +338,20 @@ struct Block {
   int64_t place;           // of its first row's first output
   int64_t corners[kRows];  // the first cell of each row's window
   const int32_t* baselines[kRows];
+};
 
-  Floats dots(int row, int output, Words differences) const {
-    return __builtin_convertvector(Ints(load_words(baselines[row] + output) - 2 * differences),
-                                   Floats);
+// Where the outputs of a block's rows go, for a strip of vectors.
+struct Results {
+  float* data;
+  int64_t pitch;
+  const Affine* affines;
+
+  // `baselines` are the row's, from the start of the strip.
+  [[gnu::always_inline]] void put(int row, int vector, const int32_t* baselines,
+                                  Words differences) const {
+    const Ints dots = Ints(load_words(baselines + vector * kLanes) - 2 * differences);
+    simd::store(data + row * pitch + vector * kLanes,
+                affines[vector](__builtin_convertvector(dots, Floats)));
   }
 };
 

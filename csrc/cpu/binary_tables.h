@@ -36,6 +36,10 @@ class TableSums {
         taps_(convolution.taps()),
         // A lone tap's baselines count on its whole words.
         tap_bytes_(taps_ > 1 ? ceil_div(convolution.channels, 8) : 4 * filters.words),
+        run_taps_(convolution.x.dilation == 1 && convolution.groups == 1 &&
+                          tap_bytes_ == 4 * image.words
+                      ? convolution.x.kernel
+                      : 1),
         row_bytes_(taps_ * tap_bytes_),
         nibbles_(round_up(2 * row_bytes_, kRun)),
         pitch_(round_up(nibbles_ + kBytes, 64)),
@@ -62,8 +66,8 @@ class TableSums {
           image_.bits + (block.corners[std::min(row, block.rows - 1)] + group) * cell_words;
     }
     // What runs past the end of a tap, or of the low nibbles, is overwritten by what follows.
-    for (int tap = 0; tap < taps; ++tap) {
-      for (int byte = 0; byte < tap_bytes; byte += 16) {
+    for (int tap = 0, run = run_taps_; tap < taps; tap += run) {
+      for (int byte = 0; byte < run * tap_bytes; byte += 16) {
         const int64_t word = tap_cells[tap] * cell_words + byte / 4;
         uint8_t* target = windows + tap * tap_bytes + byte;
 #pragma GCC unroll 4
@@ -86,7 +90,7 @@ class TableSums {
   }
 
   void multiply(int worker, const Block& block, int /*group*/, int output, int vectors,
-                Floats (*dots)[Block::kRows]) const {
+                const Results results) const {
     const uint16_t* choices = choices_ + int64_t{worker} * Block::kRows * pitch_;
     const Bytes* weights = weights_ + int64_t{output / kBytes} * nibbles_;
     const auto count = vectors > 4 ? &TableSums::count<2> : &TableSums::count<1>;
@@ -97,13 +101,13 @@ class TableSums {
                        std::min(kMostNibbles, nibbles_ - nibble), nibble > 0, totals + row);
       }
     }
-    for (int row = 0; row < block.rows; ++row) {
+    for (int row = 0, rows = block.rows; row < rows; ++row) {
+      const int32_t* baselines = block.baselines[row] + output;
 #pragma GCC unroll 8
       for (int v = 0; v < kVectors; ++v) {
         if (v == vectors) break;
         const Words pairs = Words(totals[row][v / 4][v % 2]);
-        dots[v][row] =
-            block.dots(row, output + v * kLanes, v % 4 < 2 ? pairs & 0xffff : pairs >> 16);
+        results.put(row, v, baselines, v % 4 < 2 ? pairs & 0xffff : pairs >> 16);
       }
     }
   }
@@ -217,7 +221,9 @@ class TableSums {
   }
 
   const Image& image_;
-  const int taps_, tap_bytes_, row_bytes_, nibbles_, pitch_;
+  const int taps_, tap_bytes_;
+  const int run_taps_;  // that follow each other in the image
+  const int row_bytes_, nibbles_, pitch_;
   uint16_t* const choices_;  // each worker's [pair][nibble], then the bytes of its windows
   Bytes* weights_;           // [vector of outputs][nibble]
 };

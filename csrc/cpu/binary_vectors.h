@@ -22,7 +22,7 @@ constexpr int kTileRows = 4;
 constexpr int kStripVectors = kLanes == 16 ? 4 : 2;
 
 // Less work than this many vector instructions is not worth waking another thread for.
-constexpr int64_t kGrain = 1 << 14;
+constexpr int64_t kGrain = 1 << 16;
 
 // At most `count` values from `index` on, and zeros after them.
 template <class Format>
@@ -92,9 +92,13 @@ inline uint32_t negative_lanes(Floats values) {
 #endif
 }
 
-// Calls emit(word, bits) for the signs of `count` values, and says whether one of them is NaN.
-[[gnu::always_inline]] inline bool pack_row(auto format, const void* data, int64_t first, int count,
-                                            const auto& emit) {
+inline bool has_nan(Words marks) {
+  return simd::equal_lanes(Floats(marks), Floats{}) != (1 << kLanes) - 1;
+}
+
+// Calls emit(word, bits) for the signs of `count` values. The result is for `has_nan`.
+[[gnu::always_inline]] inline Words pack_row(auto format, const void* data, int64_t first,
+                                             int count, const auto& emit) {
   Words nans{};
   const auto pack_word = [&](int word, int left) __attribute__((always_inline)) {
     uint32_t bits = 0;
@@ -102,13 +106,13 @@ inline uint32_t negative_lanes(Floats values) {
     for (int bit = 0; bit < kWordBits; bit += kLanes) {
       const Floats values = load(format, data, first + word * kWordBits + bit, left - bit);
       bits |= negative_lanes(values) << bit;
-      nans = values != values ? Words(values) : nans;
+      nans = values != values ? ~Words{} : nans;
     }
     emit(word, bits);
   };
   for (int word = 0; word < count / kWordBits; ++word) pack_word(word, kWordBits);
   if (count % kWordBits) pack_word(count / kWordBits, count % kWordBits);
-  return simd::equal_lanes(Floats(nans), Floats{}) != (1 << kLanes) - 1;
+  return nans;
 }
 
 template <int Rows, int Vectors>

@@ -25,6 +25,11 @@ const float* as_floats(Context&, Dtype, const void* array, int64_t count);
 struct Entries {
   Entries(Context&, const Weight&, int width);
 
+  static double cycles(const Weight& weight) {
+    const int copies = weight.codes_per_unit > 1 ? 2 : 1;
+    return 2. * copies * weight.entries() * ceil_div(weight.unit_columns, kLanes);
+  }
+
   // Always in bounds: there is an entry for every byte, and a power of two of them for wider units.
   int64_t index(uint8_t unit) const { return unit; }
   int64_t index(uint16_t unit) const { return unit & (count - 1); }

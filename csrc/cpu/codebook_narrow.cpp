@@ -77,7 +77,7 @@ Split split(const Product& product) {
         const double bands = ceil_div(rows, kBandRows), vectors = ceil_div(weight.columns, kLanes);
         const double decoding = 1.5 * bands + 0.6 * rows * ceil_div(weight.unit_columns, kLanes);
         return weight.units * decoding + 60 * bands + vectors * rows +
-               samples * (vectors * (0.55 * rows + 1) + 8 * rows + 30);
+               samples * (vectors * (0.7 * rows + 0.5) + 8 * rows + 30);
       }};
 }
 
@@ -86,7 +86,7 @@ Split split(const Product& product) {
 double narrow_cycles(const Product& product, const Convolution& convolution) {
   const Weight& weight = product.weight;
   if (!convolution.is_linear() || weight.rows > kMostRows) return INFINITY;
-  return 2. * weight.entries() * ceil_div(weight.unit_columns, kLanes) + split(product).cycles();
+  return Entries::cycles(weight) + split(product).cycles();
 }
 
 void multiply_narrow(Context& context, const Product& product) {

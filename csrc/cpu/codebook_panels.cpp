@@ -62,10 +62,12 @@ class Worker {
   static double cycles(const Weight& weight, const StripLayout& strip, int64_t samples,
                        int64_t rows) {
     const int64_t vectors = vectors_for(samples);
+    // A long panel is written to L2.
+    const double each_vector = strip.convolution.taps() == 1 && weight.columns > 256 ? 8 : 4;
     const double arranging =
-        kWidth == 1
-            ? 4. * vectors * strip.convolution.taps() * round_up(strip.convolution.channels, 4)
-            : 2. * samples * weight.columns / (strip.convolution.taps() == 1 ? kWidth : 1);
+        kWidth == 1 ? each_vector * vectors * strip.convolution.taps() *
+                          round_up(strip.convolution.channels, 4)
+                    : 2. * samples * weight.columns / (strip.convolution.taps() == 1 ? kWidth : 1);
     const int64_t group_rows = weight.rows / strip.convolution.groups;
     const int64_t together = std::min(rows, group_rows);
     const double group = arranging + Kernel::cycles(weight, vectors, round_up(together, 8)) +
@@ -73,7 +75,7 @@ class Worker {
     const bool staged = kWidth > 1 || !reads_planes(strip.convolution);
     // Padding the entries to the width takes time, and far more once they outgrow L1.
     const double floats = weight.entries() * round_up(weight.unit_columns, kWidth);
-    const double entries = 0.6 * floats + 4 * std::max(0., floats - 8192);
+    const double entries = Entries::cycles(weight) + 4 * std::max(0., floats - 8192);
     return entries + (staged ? strip.cycles(samples) : 0) + group * ceil_div(rows, group_rows);
   }
 

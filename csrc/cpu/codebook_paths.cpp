@@ -46,7 +46,7 @@ double library_cycles(const Product& product, const Convolution* convolution) {
   const Weight& weight = product.weight;
   const double values = double(weight.rows) * weight.columns;
   const double outputs = double(product.batch) * weight.rows;
-  const int size = weight.dtype == Dtype::float32 ? 4 : 2;
+  const int size = size_of(weight.dtype);
   // Large blocks are freshly mapped each time, and torch touches them a small page at a time.
   const auto touching = [&](double count, int least) {
     return count * size < least ? 0 : count * size;

@@ -14,7 +14,7 @@ using namespace table;
 constexpr int kPlanes = sizeof(float);
 
 double loading_cycles(const Weight& weight, int vectors) {
-  return vectors * kLanes * (0.25 + 0.45 * ceil_div(weight.unit_columns, 4));
+  return vectors * kLanes * (0.2 + 0.7 * ceil_div(weight.unit_columns, 4));
 }
 
 template <class Method>
@@ -154,7 +154,7 @@ Slabs::Slabs(Context& context, const Weight& weight) : weight_(weight) {
 double Slabs::setup_cycles(const Weight& weight) {
   return with_method(
       weight, [&]<class Method>(Method) { return 1.5 * Method::kSize * weight.unit_columns; },
-      [&] { return 2. * weight.entries() * ceil_div(weight.unit_columns, kLanes); });
+      [&] { return Entries::cycles(weight); });
 }
 
 double Slabs::unit_cycles(const Weight& weight, int vectors) {

@@ -138,7 +138,7 @@ struct Plan {
     const double writing = strip && !strip->convolution.channels_last ? 6 : 2;
     // Each slab reads the whole block of the input again.
     const double rereading =
-        weight.columns > 2 * kSlabColumns ? 0.2 * samples * slabs * weight.columns : 0;
+        weight.columns > 2 * kSlabColumns ? 0.08 * samples * slabs * weight.columns : 0;
     return rereading + blocks * slabs * (decoding + 60 * chunks) + weight.columns * column +
            samples * vectors * (writing + 2. * (chunks - 1)) + (strip ? strip->cycles(samples) : 0);
   }

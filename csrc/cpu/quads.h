@@ -53,16 +53,18 @@ template <class Address>
 template <int Pitch, class Take>
 [[gnu::always_inline]] inline void transpose(const float* matrix, int rows, int columns,
                                              const Take& take) {
-  for (int column = 0; column < columns; column += 4) {
+  const auto take_quads = [&](int column, int count) __attribute__((always_inline)) {
     for (int row = 0; row < rows; row += kLanes) {
       const float* corner = matrix + row * Pitch + column;
       const Quads quads = gather_quads([=](int lane) { return corner + lane * Pitch; });
 #pragma GCC unroll 4
       for (int i = 0; i < 4; ++i) {
-        if (column + i < columns) take(column + i, row, quads[i]);
+        if (i < count) take(column + i, row, quads[i]);
       }
     }
-  }
+  };
+  for (int column = 0; column + 4 <= columns; column += 4) take_quads(column, 4);
+  if (columns % 4) take_quads(columns & -4, columns % 4);
 }
 
 }  // namespace compresslib::simd

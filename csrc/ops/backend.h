@@ -60,7 +60,7 @@ class Call final : public Context {
   std::optional<torch::stable::accelerator::DeviceGuard> guard_;
   std::vector<Tensor> scratch_;
 #ifndef COMPRESSLIB_CUDA
-  alignas(64) char stack_[96 << 10];
+  alignas(64) char stack_[kStackScratch];
 #endif
 };
 

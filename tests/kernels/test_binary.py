@@ -184,6 +184,19 @@ def test_large_linear(dtype, binary_input, rows, sizes):
     check_linear("cuda", dtype, binary_input, rows, *sizes)
 
 
+@each_dtype
+@pytest.mark.parametrize("outputs", [1, 2, 5, 8])
+def test_float_linear_with_a_handful_of_outputs(natively, six_threads, dtype, outputs):
+    for rows, columns in (1, 160), (7, 333), (203, 2049):
+        check_linear("cpu", dtype, False, rows, columns, outputs)
+
+
+@each_dtype
+@pytest.mark.parametrize("shape", [(257, 300, 250), (1001, 130, 64), (5, 9000, 900)], ids=str)
+def test_threads_share_out_the_rows_or_the_outputs(natively, six_threads, dtype, shape):
+    check_linear("cpu", dtype, True, *shape)
+
+
 def test_float32_keeps_its_precision_beside_outliers(device):
     input = torch.randn(3, 1024, device=device)
     input[:, ::100] *= 1000
@@ -328,6 +341,14 @@ def test_wide_xnor_convolution_of_any_geometry(natively, memory, counts, size, k
     groups, channels, outputs = counts
     shape = (3, groups * channels, *size)
     check_xnor_convolution("cpu", memory, shape, groups * outputs, kernel, groups, **options)
+
+
+@both_formats
+@pytest.mark.parametrize(("images", "channels"), [(1, 70), (6, 32), (17, 20)])
+def test_threads_share_out_the_images_or_the_pixels(
+    natively, six_threads, memory, images, channels
+):
+    check_xnor_convolution("cpu", memory, (images, channels, 40, 37), 48, (3, 3), padding=1)
 
 
 @pytest.mark.gpu
