@@ -78,6 +78,7 @@ def compress(
         raise ValueError("--layer-steps and --global-epochs need a --recipe")
     paths = find_images(data) if data else []
     torch.manual_seed(seed)
+    random.seed(seed)  # of a recipe's crops
     source = open_model(model, weights)
     dense = source.model.to(device_named(device))
     preprocessing = preprocessing_for(source.facts, image_size, mean, std)
@@ -92,7 +93,7 @@ def compress(
     batches = image_batches(chosen, preprocessing, dense) if data else None
     request = Request(
         model=dense,
-        batches=training_loader(paths, preprocessing, dense) if data and steps else batches,
+        batches=training_loader(paths, preprocessing, dense, seed) if data and steps else batches,
         size=size,
         ratio=ratio,
         recipe=steps and replace(steps, **given),

@@ -79,7 +79,7 @@ def distill(
     preprocessing = preprocessing_for(facts := source.facts | facts, image_size, mean, std)
     preprocessing.check_fits(teacher)
     evaluation = evaluation_beside(paths, val, teacher, preprocessing, facts, max_drop)
-    batches = training_loader(paths, preprocessing, teacher, batch_size)
+    batches = training_loader(paths, preprocessing, teacher, seed, batch_size)
 
     working = copy.deepcopy(student)  # the file keeps its own memory format
     _prefer_channels_last([working, teacher], preprocessing)

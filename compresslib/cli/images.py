@@ -171,7 +171,11 @@ class _Views(Dataset[Tensor]):
 
 
 def training_loader(
-    paths: Sequence[Path], preprocessing: Preprocessing, model: nn.Module, batch: int = BATCH
+    paths: Sequence[Path],
+    preprocessing: Preprocessing,
+    model: nn.Module,
+    seed: int,
+    batch: int = BATCH,
 ) -> DataLoader[Tensor]:
     for path in paths:
         check_image(path)
@@ -179,5 +183,5 @@ def training_loader(
     # On the CPU, decoding is a small part of a step, and workers would take the model's cores.
     workers = 0 if weight.is_cpu else min(_MOST_WORKERS, len(os.sched_getaffinity(0)))
     views = _Views(paths, preprocessing, weight.dtype)
-    lone = len(paths) > 1 and len(paths) % batch == 1  # BatchNorm cannot train on one image
-    return DataLoader(views, batch, shuffle=True, num_workers=workers, drop_last=lone)
+    order = torch.Generator().manual_seed(seed)
+    return DataLoader(views, batch, shuffle=True, num_workers=workers, generator=order)

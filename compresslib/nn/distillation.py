@@ -14,6 +14,7 @@ from .features import Features
 from .head import chunked_loss, in_working_precision
 
 _DECOUPLED_WEIGHTS = 1.0, 8.0
+_RULED_OUT = -9000
 
 
 def _widened(logits: Tensor) -> Tensor:
@@ -25,6 +26,21 @@ def _split_at(logits: Tensor, target: Tensor, temperature: float) -> tuple[Tenso
     others = logits.scatter(-1, target, -math.inf)
     rest = (others / temperature).logsumexp(-1, keepdim=True) * temperature
     return torch.cat([logits.gather(-1, target), rest], -1), others
+
+
+def _reduced(losses: Tensor, mask: Tensor | None, reduction: str) -> Tensor:
+    """Of one loss for each position, which is zero outside the mask."""
+    if reduction != "mean":
+        return losses.sum() if reduction == "sum" else losses
+    return losses.sum() / (max(1, losses.numel()) if mask is None else mask.sum().clamp(min=1))
+
+
+def _squared_difference(
+    student: Tensor, teacher: Tensor, mask: Tensor | None, reduction: str
+) -> Tensor:
+    """Classes that the teacher rules out, by -inf or a huge negative number, do not count."""
+    differences = (_widened(student) - teacher).where(teacher > _RULED_OUT, 0)
+    return _reduced(differences.square().mean(-1), mask, reduction)
 
 
 class DistillationLoss(nn.Module):
@@ -39,6 +55,7 @@ class DistillationLoss(nn.Module):
         standardize: Give each position's logits mean 0 and variance 1 before the KL.
         decoupled: Weigh the KL of "the target or not" apart from that among the other classes: a
             pair of weights, or True for (1, 8). Without labels the target is the teacher's choice.
+        logit_weight: Add this much of the logits' mean squared difference to the soft term.
         features: Names of modules whose outputs should match, or a dict from the student's names
             to the teacher's. Both models must then run inside `watching`.
     """
@@ -54,6 +71,7 @@ class DistillationLoss(nn.Module):
         reverse: bool = False,
         standardize: bool = False,
         decoupled: bool | tuple[float, float] = False,
+        logit_weight: float = 0.0,
         features: str | Iterable[str] | Mapping[str, str] = (),
         feature_weight: float = 1.0,
     ) -> None:
@@ -70,8 +88,10 @@ class DistillationLoss(nn.Module):
             isinstance(weights, tuple | list) and len(weights) == 2 and min(weights) >= 0
         ):
             raise ValueError(f"decoupled must be True or two weights of 0 or more, not {weights!r}")
-        if not 0 <= feature_weight < math.inf:
-            raise ValueError(f"feature_weight must be 0 or more, not {feature_weight!r}")
+        for name, weight in ("logit_weight", logit_weight), ("feature_weight", feature_weight):
+            if not 0 <= weight < math.inf:
+                raise ValueError(f"{name} must be 0 or more, not {weight!r}")
+        self.logit_weight = logit_weight
         self.temperature, self.alpha, self.ignore_index = temperature, alpha, ignore_index
         self.reduction, self.dim, self.feature_weight = reduction, dim, feature_weight
         self.reverse, self.standardize, self.decoupled = reverse, standardize, weights
@@ -82,8 +102,8 @@ class DistillationLoss(nn.Module):
     def extra_repr(self) -> str:
         names = "temperature", "alpha", "ignore_index", "reduction"
         settings = {name: getattr(self, name) for name in names}
-        names = "dim", "reverse", "standardize", "decoupled"
-        settings |= {name: value for name in names if (value := getattr(self, name))}
+        options = "dim", "reverse", "standardize", "decoupled", "logit_weight"
+        settings |= {name: value for name in options if (value := getattr(self, name))}
         if self.features.pairs:
             settings |= {"features": self.features.pairs, "feature_weight": self.feature_weight}
         return ", ".join(f"{name}={value!r}" for name, value in settings.items())
@@ -207,7 +227,9 @@ class DistillationLoss(nn.Module):
         self, student: Tensor, teacher: Tensor, labels: Any, mask: Tensor | None, reduction: str
     ) -> Tensor:
         uses_labels = labels is not None and self.alpha < 1
-        if mask is not None and (uses_labels or self.standardize or self.decoupled):
+        if mask is not None and (
+            uses_labels or self.standardize or self.decoupled or self.logit_weight
+        ):
             # The kernel skips padding whatever it holds, but torch's operations spread its NaNs.
             student, teacher = (logits.where(mask[..., None], 0) for logits in (student, teacher))
             if labels is not None:
@@ -225,13 +247,19 @@ class DistillationLoss(nn.Module):
         losses = F.cross_entropy(
             rows, targets if labels.is_floating_point() else targets.flatten(), reduction="none"
         ).view(student.shape[:-1])
-        if mask is not None:
-            losses = losses * mask
-        if reduction != "mean":
-            return losses.sum() if reduction == "sum" else losses
-        return losses.sum() / (max(1, len(rows)) if mask is None else mask.sum().clamp(min=1))
+        return _reduced(losses if mask is None else losses * mask, mask, reduction)
 
     def _soft(
+        self, student: Tensor, teacher: Tensor, labels: Any, mask: Tensor | None, reduction: str
+    ) -> Tensor:
+        soft = self._divergence(student, teacher, labels, mask, reduction)
+        if not self.logit_weight:
+            return soft
+        return soft.add(
+            _squared_difference(student, teacher, mask, reduction), alpha=self.logit_weight
+        )
+
+    def _divergence(
         self, student: Tensor, teacher: Tensor, labels: Any, mask: Tensor | None, reduction: str
     ) -> Tensor:
         def divergence(ours: Tensor, theirs: Tensor) -> Tensor:

@@ -62,9 +62,10 @@ class Calibration:
 
         self.dense = copy_with(model, {}).eval().requires_grad_(False)
         self.batches: list[Any] = []
-        self.survey = Survey()
+        self.survey, self._size = Survey(), 0.0
         if whole:
             self._look_at(whole, layers)
+        workdir.claim("output", {"the size of the first outputs": sum(world.gather(self._size))})
         if shared:
             self.batches = self.batches[world.rank :: world.size]
         surveys, self.survey = world.gather(self.survey), Survey()
@@ -84,6 +85,9 @@ class Calibration:
             output = self.survey.watch(self.dense, layers, self._forward, batch)
             if any(tensor.isnan().any() for tensor in main_outputs(output)):
                 raise ValueError("the model's output on the calibration data holds a NaN")
+            self._size += sum(
+                float(t.float().nan_to_num(0, 0, 0).norm()) for t in main_outputs(output)
+            )
 
     def _split(self, batches: list[Any], layers: list[str], most_bytes: float) -> list[Any]:
         probe, first = Survey(), batches[0]

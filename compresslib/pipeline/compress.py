@@ -28,11 +28,11 @@ from .request import Request
 from .rules import Rules
 
 
-def _joined(request: Request) -> tuple[Request, Workdir]:
+def _joined(request: Request, group: Any) -> tuple[Request, Workdir]:
     """The request with the leader's weights and seed, once it is known to fit the workdir."""
     model = request.model
     shares_work = request.batches is not None or request.workdir is not None
-    world = World(device_of(model), request.distributed and shares_work)
+    world = World(device_of(model), request.distributed and shares_work, group)
     weights = digest(model) if request.workdir is not None or world.size > 1 else ""
     if not world.agrees_on(weights):
         model = copy_with(model, {})
@@ -47,11 +47,11 @@ def _joined(request: Request) -> tuple[Request, Workdir]:
 
 @contextmanager
 def _planning(request: Request) -> Iterator[tuple[Request, Planner]]:
-    request = replace(request, model=unwrapped(request.model))
-    layers = find_layers(given := request.model)
+    given, group = unwrapped(request.model)
+    request, layers = replace(request, model=given), find_layers(given)
     request.check()
     with isolated(device_of(given), request.seed):
-        request, workdir = _joined(request)
+        request, workdir = _joined(request, group)
         if request.model is not given:
             layers = find_layers(request.model)
         with (

@@ -1,8 +1,11 @@
 """The forms that a batch may take, and running a model on one."""
 
+import copy
 import inspect
+from collections import UserDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -12,10 +15,20 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 Forward = Callable[[Any, Any], Any]
 
 
-def tensors_in(value: Any) -> list[Tensor]:
+def leaves_of(value: Any) -> list[Any]:
+    """Also of a UserDict, such as a tokenizer's output, which torch takes for a leaf."""
     if isinstance(value, Tensor):
         return [value]
-    return [leaf for leaf in tree_leaves(value) if isinstance(leaf, Tensor)]
+    leaves = tree_leaves(value)
+    return [
+        x
+        for leaf in leaves
+        for x in (leaves_of(leaf.data) if isinstance(leaf, UserDict) else [leaf])
+    ]
+
+
+def tensors_in(value: Any) -> list[Tensor]:
+    return [leaf for leaf in leaves_of(value) if isinstance(leaf, Tensor)]
 
 
 def is_plain(value: Any) -> bool:
@@ -24,7 +37,13 @@ def is_plain(value: Any) -> bool:
 
 
 def map_tensors(function: Callable[[Tensor], Any], value: Any) -> Any:
-    return function(value) if isinstance(value, Tensor) else tree_map_only(Tensor, function, value)
+    if isinstance(value, Tensor):
+        return function(value)
+    if isinstance(value, UserDict):
+        twin = copy.copy(value)
+        twin.data = map_tensors(function, value.data)
+        return twin
+    return tree_map_only((Tensor, UserDict), partial(map_tensors, function), value)
 
 
 def samples_in(batch: Any) -> int:
@@ -43,7 +62,7 @@ def rows_of(batch: Any, start: int, stop: int) -> Any:
 def is_splittable(batch: Any) -> bool:
     """Whether everything in the batch shares its first dimension."""
     first = (samples_in(batch),)
-    leaves = (leaf for leaf in tree_leaves(batch) if not isinstance(leaf, bool | None))
+    leaves = (leaf for leaf in leaves_of(batch) if not isinstance(leaf, bool | None))
     return all(is_plain(leaf) and leaf.shape[:1] == first for leaf in leaves)
 
 

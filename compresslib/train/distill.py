@@ -1,9 +1,9 @@
 """Training on a teacher's outputs."""
 
-import copy
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
@@ -15,10 +15,10 @@ from ..nn.distillation import DistillationLoss
 from ..nn.notes import freeze
 from .batches import Forward, copy_of, each_batch, evaluating
 from .feed import Feed
-from .held_out import Keeper
 from .held_out import hold_out as split
 from .identity import digest
 from .job import is_sharded, started, unwrapped
+from .keeper import Keeper
 from .loop import Loop
 from .nudging import best_mode, is_near_its_teacher, nudging_adam
 from .optimizers import adam
@@ -64,7 +64,7 @@ def _train(
     nudged, world = is_near_its_teacher(student), workdir.world
     if settings.train_mode is None:
         settings.train_mode = not nudged or best_mode(
-            student, keeper or Keeper(student, teaching, feed.first, world)
+            student, keeper or Keeper(student, teaching.marks, feed.first, world)
         )
     settings.autocast = settings.autocast or narrow_dtype(student)
     if (optimizer := settings.optimizer) is None:
@@ -74,10 +74,28 @@ def _train(
             trial = feed.first + (keeper.batches[:1] if keeper else [])
             optimizer = nudging_adam(student, teaching, trial, settings, world)
         optimizer = optimizer or adam(student, settings.lr, settings.weight_decay)
-        history = Loop(student, teaching, optimizer, settings, workdir, keeper).run(feed)
-        if keeper and keeper.best:
-            student.load_state_dict(keeper.best)
+        return Loop(student, teaching, optimizer, settings, workdir, keeper).run(feed)
+
+
+def _train_guarded(student: nn.Module, keeper: Keeper, train: Callable[[], History]) -> History:
+    if not math.isfinite(keeper.first_loss):
+        raise ValueError(
+            f"the loss on the held-out batches is {keeper.first_loss} before any training; "
+            "check the data and both models"
+        )
+    try:
+        history = train()
+    except FloatingPointError:
+        keeper.restore()
+        freeze(student)
+        raise
+    keeper.restore()
     freeze(student)
+    # Measured again, since freezing rounds the weights.
+    if keeper.best and not keeper.is_no_worse(keeper.measure()):
+        keeper.best, history.kept_epoch = None, 0
+        keeper.restore()
+        freeze(student)
     return history
 
 
@@ -130,8 +148,10 @@ def distill(
         forward: `forward(model, batch)` returns the output of either model.
     """
     settings = Settings.among(locals())
-    student, teacher = unwrapped(student), unwrapped(teacher)
-    loss = _loss_from(loss, temperature, alpha, features)
+    (bare, group), teacher = unwrapped(student), unwrapped(teacher)[0]
+    student, loss = bare if distributed else student, _loss_from(loss, temperature, alpha, features)
+    if loss.features.pairs:  # compiled code does not run hooks that came after it
+        student, teacher = (getattr(model, "_orig_mod", model) for model in (student, teacher))
     if is_sharded(student):
         raise ValueError("distill needs the student's whole weights in every process")
     check_apart(student, teacher)
@@ -142,7 +162,7 @@ def distill(
 
     with (
         loss.watching(student, teacher),
-        started("distill", student, batches, settings, facts | lesson) as folder,
+        started("distill", student, batches, settings, facts | lesson, group) as folder,
         evaluating(teacher),
         _plain_attention(),
     ):
@@ -152,26 +172,17 @@ def distill(
         if not any(folder.world.gather(bool(feed.first))):
             raise ValueError("there are no batches to train on")
         needs_labels = alpha is not None and alpha < 1
-        teaching = Teaching(student, teacher, loss, forward, logits, needs_labels)
+        teaching = Teaching(student, teacher, loss, forward, logits, needs_labels, hedges=True)
         teaching.expect_again(batches if epochs > 1 else None)
         if hold_out is False:
-            return _train(student, teaching, feed, None, settings, folder)
+            history = _train(student, teaching, feed, None, settings, folder)
+            freeze(student)
+            return history
 
         if folder.kept:
             signs = folder.world.gather(digest(held))
             folder.claim("held-out", {"the held-out data's fingerprint": digest(signs)})
         teaching.expect_again(held)
-        keeper, first = Keeper(student, teaching, held, folder.world), student.state_dict()
-        if not math.isfinite(keeper.first_loss):
-            raise ValueError(
-                f"the loss on the held-out batches is {keeper.first_loss} before any training; "
-                "check the data and both models"
-            )
-        first = copy.deepcopy(first)
-        history = _train(student, teaching, feed, keeper, settings, folder)
-        # Measured again, since freezing rounds the weights.
-        if not (keeper.best and keeper.measure() <= keeper.first_loss):
-            student.load_state_dict(first)
-            freeze(student)
-            history.kept_epoch = 0
-        return history
+        keeper = Keeper(student, teaching.marks, held, folder.world)
+        train = partial(_train, student, teaching, feed, keeper, settings, folder)
+        return _train_guarded(student, keeper, train)

@@ -132,9 +132,10 @@ def fit(
         workdir: A folder for checkpoints. The same call, made again, goes on from the last one.
         distributed: Share the work with the other processes of `torch.distributed`, if any.
     """
-    settings, model = Settings.among(locals()), unwrapped(model)
+    settings = Settings.among(locals())
+    model, group = unwrapped(model) if distributed else (model, None)
     batches, facts = settings.readable(batches, model), {"loss": loss, "forward": forward}
-    with started("fit", model, batches, settings, facts) as folder:
+    with started("fit", model, batches, settings, facts, group) as folder:
         optimizer = optimizer or adam(model, lr, weight_decay)
         loop = Loop(model, _Supervised(model, loss, forward), optimizer, settings, folder)
         return loop.run(Feed(batches, folder))

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ..nn.distillation import is_linear
 from .batches import main_outputs
 
-_FEWEST_CLASSES = 8192
+FEWEST_CLASSES = 8192
 
 
 class _Reached(BaseException):
@@ -26,7 +26,7 @@ def widest_head(model: Any) -> tuple[str, Any] | None:
     if hasattr(model, "_orig_mod") or model._compiled_call_impl:  # which may not run new hooks
         return None
     wide = [(n, m) for n, m in model.named_modules() if is_linear(m)]
-    wide = [(name, layer) for name, layer in wide if layer.out_features >= _FEWEST_CLASSES]
+    wide = [(name, layer) for name, layer in wide if layer.out_features >= FEWEST_CLASSES]
     return max(reversed(wide), key=lambda named: named[1].out_features, default=None)
 
 

@@ -2,13 +2,13 @@
 
 import hashlib
 from collections.abc import Mapping
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
-from torch.utils._pytree import tree_leaves
+
+from .batches import leaves_of
 
 _PLAIN = (str, bytes, int, float, bool, type(None))
 
@@ -16,10 +16,9 @@ _PLAIN = (str, bytes, int, float, bool, type(None))
 def digest(value: Any) -> str:
     """Of the tensors, arrays and plain values in a model or a batch."""
     found = hashlib.sha256()
-    for leaf in tree_leaves(list(value.state_dict().items()) if _is_model(value) else value):
-        if isinstance(leaf, Mapping):  # such as a tokenizer's output
-            found.update(digest(dict(leaf)).encode())
-        elif isinstance(leaf, Tensor):
+    is_model = isinstance(value, nn.Module)
+    for leaf in leaves_of(list(value.state_dict().items()) if is_model else value):
+        if isinstance(leaf, Tensor):
             for part in leaf.unbind() if leaf.is_nested else [leaf]:
                 values = part.detach().to_dense().cpu().clone(memory_format=torch.contiguous_format)
                 found.update(f"{values.dtype}{values.shape}".encode())
@@ -31,10 +30,6 @@ def digest(value: Any) -> str:
     return found.hexdigest()[:16]
 
 
-def _is_model(value: Any) -> bool:
-    return isinstance(value, nn.Module)
-
-
 def describe(setting: Any) -> str:
     """The same in every process that has the same setting, so it holds no address."""
     if isinstance(setting, Optimizer):
@@ -44,12 +39,9 @@ def describe(setting: Any) -> str:
         return describe(list(setting.items()))
     if isinstance(setting, list | tuple):
         return f"({', '.join(map(describe, setting))})"
-    if isinstance(setting, partial):
-        return describe([setting.func, setting.args, setting.keywords])
     if isinstance(setting, nn.Module):
-        options = {k: v for k, v in vars(setting).items() if isinstance(v, _PLAIN)}
-        return f"{setting} {digest([options | {'training': None}, digest(setting)])}"
-    if code := getattr(setting, "__code__", None):
-        return f"{setting.__name__} {digest([code.co_names, code.co_consts])}"
+        return repr(setting)
+    if callable(setting) and not isinstance(setting, type):
+        return "a function"  # which is known by the first loss or output that it gives
     text = repr(setting)
     return type(setting).__name__ if " at 0x" in text else text

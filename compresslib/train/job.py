@@ -5,12 +5,13 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from .batches import device_of
 from .identity import describe, digest
-from .randomness import random_state, randomness_kept, set_random_state
+from .randomness import random_state, randomness_kept, seeds_of, set_random_state
 from .settings import Settings
 from .workdir import Workdir
 from .world import World
@@ -19,11 +20,17 @@ from .world import World
 _began_as: dict[tuple[Path, str], str] = {}
 
 
-def unwrapped(model: nn.Module) -> nn.Module:
-    """The loop adds up gradients itself, which unlike that wrapper allows uneven shards."""
+def unwrapped(model: nn.Module) -> tuple[nn.Module, Any]:
+    """The model inside a DistributedDataParallel, and that wrapper's process group.
+
+    The loop adds up gradients itself, which unlike the wrapper allows uneven shards.
+    """
     if not isinstance(model, nn.Module):
-        raise TypeError(f"a model must be a torch.nn.Module, not {type(model).__name__}")
-    return model.module if isinstance(model, DistributedDataParallel) else model
+        raise TypeError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
+    if not isinstance(wrapper := getattr(model, "_orig_mod", model), DistributedDataParallel):
+        return model, None
+    inner: Any = wrapper.module if wrapper is model else torch.compile(wrapper.module)
+    return inner, wrapper.process_group
 
 
 def is_sharded(model: nn.Module) -> bool:
@@ -38,6 +45,7 @@ def in_step(workdir: Workdir, batches: Any) -> Iterator[None]:
     world = workdir.world
     with nullcontext() if world.leads else randomness_kept(batches, world.device):
         if workdir.kept or world.size > 1:
+            workdir.claim("seeds", {"the loader's seed": str(seeds_of(batches))})
             state = workdir.remember("random", lambda: random_state(batches, world.device))
             set_random_state(state, batches, world.device)
         yield
@@ -56,12 +64,17 @@ def claim_settings(workdir: Workdir, settings: Mapping[str, Any]) -> None:
 
 @contextmanager
 def started(
-    job: str, model: nn.Module, batches: Any, settings: Settings, facts: Mapping[str, Any]
+    job: str,
+    model: nn.Module,
+    batches: Any,
+    settings: Settings,
+    facts: Mapping[str, Any],
+    group: Any,
 ) -> Iterator[Workdir]:
     sharded = is_sharded(model)
     if sharded and settings.workdir is not None:
         raise ValueError("a workdir cannot keep a model whose weights are sharded")
-    world = World(device_of(model), settings.distributed and not sharded)
+    world = World(device_of(model), settings.distributed and not sharded, group)
     tensors: list[Tensor] = [*model.parameters(), *model.buffers()]
     if settings.workdir is not None or world.size > 1:
         if any(map(nn.parameter.is_lazy, tensors)):
@@ -74,10 +87,11 @@ def started(
     if workdir.kept:
         first = _began_as.get((path, first := digest(model)), first)
     facts = {**settings.facts(), **facts, "the fingerprint of the first weights": first}
+    facts["the parameters that train"] = digest([p.requires_grad for p in model.parameters()])
     claim_settings(workdir, facts)
     if workdir.kept:
         model.load_state_dict(workdir.remember("start", model.state_dict))
-    with in_step(workdir, batches):
+    with in_step(workdir, batches), torch.inference_mode(False):
         try:
             yield workdir
         except BaseException:

@@ -82,7 +82,5 @@ class Without:
             return
         indices = (index for batch in source for index in indices_in(batch) if index not in out)
         for place, batch in enumerate(BatchSampler(indices, source.batch_size, False)):
-            # BatchNorm cannot train on a last batch that has shrunk to one sample.
-            fewest = source.batch_size if source.drop_last else min(2, source.batch_size)
-            if len(batch) >= fewest or not place:
+            if not (source.drop_last and place and len(batch) < source.batch_size):
                 yield batch

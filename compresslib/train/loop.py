@@ -13,14 +13,22 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..nn.binary import BinaryLayer
-from .batches import device_of, modes_kept
+from .batches import device_of, modes_kept, samples_in
 from .feed import Feed
 from .gradients import GradientPool
-from .held_out import Keeper
+from .keeper import Keeper
 from .optimizers import has_scheduler
 from .progress import RESUMING, Callback, reporting
+from .randomness import randomness_kept
 from .settings import History, Settings, cosine
-from .statistics import SavedStatistics, norm_buffers, pool_norms, set_mode, settle_norms
+from .statistics import (
+    SavedStatistics,
+    norm_buffers,
+    pool_norms,
+    running_statistics,
+    set_mode,
+    settle_norms,
+)
 from .workdir import Workdir
 
 Loss = Callable[[Any], Tensor]  # of a batch
@@ -143,7 +151,13 @@ class Loop:
 
     def _loss_of(self, batch: Any) -> Tensor:
         with self._precision:
-            return self._loss(batch)
+            try:
+                return self._loss(batch)
+            except ValueError:
+                if not self._steps or samples_in(batch) > 1:
+                    raise
+            with running_statistics(self._model):  # BatchNorm has refused a last batch of one
+                return self._loss(batch)
 
     def _done(self, feed: Feed) -> float:
         part = min(self._seen / feed.length, 1) if feed.length else 0
@@ -223,7 +237,21 @@ class Loop:
         now = time.monotonic()
         self._next_checkpoint = now + max(_CHECKPOINT_SECONDS, _CHECKPOINT_SPACING * (now - start))
 
+    def _claim_first_loss(self, feed: Feed) -> None:
+        """It shows a change in the user's functions or in the model's code."""
+        set_mode(self._model, self._settings.train_mode or False)
+        before = [(buffer, buffer.clone()) for buffer in self._model.buffers()]
+        with randomness_kept(None, self._world.device):
+            losses = [float(self._loss_of(batch).detach()) for batch in feed.first]
+        with torch.no_grad():
+            for buffer, value in before:
+                buffer.copy_(value)
+        self._workdir.claim("loss", {"the first loss": sum(self._world.gather(sum(losses, 0.0)))})
+
     def _resume(self, feed: Feed) -> None:
+        if not self._workdir.kept:
+            return
+        self._claim_first_loss(feed)
         if (state := self._workdir.read("checkpoint")) is None:
             self._checkpoint(feed)
             return

@@ -18,7 +18,7 @@ from torch.optim import Optimizer
 from ..nn.binary import BinaryLayer
 from ..nn.codebook import CodebookLayer
 from .batches import evaluating, samples_in
-from .held_out import Keeper
+from .keeper import Keeper
 from .optimizers import adam
 from .randomness import randomness_kept
 from .settings import Settings
@@ -38,7 +38,7 @@ def is_near_its_teacher(student: nn.Module) -> bool:
 
 def best_mode(student: nn.Module, judge: Keeper) -> Mode:
     """Eval mode like the teacher, but for BatchNorm if a batch's own statistics do better."""
-    if has_norms(student) and judge.measure(by_batch=True) < judge.first_loss:
+    if has_norms(student) and judge.measure(by_batch=True)[0] < judge.first_loss:
         return "norms"
     return False
 

@@ -18,6 +18,10 @@ def _generators(batches: Any) -> list[torch.Generator]:
     return [torch.default_generator, *(each for each in own if isinstance(each, torch.Generator))]
 
 
+def seeds_of(batches: Any) -> list[int]:
+    return [generator.initial_seed() for generator in _generators(batches)[1:]]
+
+
 def epoch_counters(batches: Any) -> list[Any]:
     """Samplers such as DistributedSampler, which repeat one order until told of a new epoch."""
     parts = *samplers_of(batches), getattr(batches, "dataset", None)

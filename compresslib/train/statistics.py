@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.parameter import is_lazy
 
-from .batches import evaluating, samples_in
+from .batches import evaluating, modes_kept, samples_in
 from .world import World
 
 _MOST_BATCHES = 100
@@ -41,6 +41,14 @@ def batch_statistics(model: nn.Module) -> Iterator[None]:
         for norm in _tracking(model):
             restore.callback(vars(norm).update, training=norm.training, track_running_stats=True)
             norm.training, norm.track_running_stats = True, False
+        yield
+
+
+@contextmanager
+def running_statistics(model: nn.Module) -> Iterator[None]:
+    with modes_kept(model):
+        for norm in _tracking(model):
+            norm.eval()
         yield
 
 

@@ -2,22 +2,27 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _NormBase
 
 from ..nn.codebook import CodebookLayer
 
 
+def _to_train(student: nn.Module) -> set[Tensor]:
+    """All of them if none needs a gradient: a compressed copy inherits that from its teacher."""
+    floating = [p for p in student.parameters() if p.is_floating_point()]
+    chosen: set[Tensor] = {p for p in floating if p.requires_grad} or set(floating)
+    layers = (layer for layer in student.modules() if isinstance(layer, CodebookLayer))
+    # Scales that are all equal take no room in a file, so they stay that way.
+    return chosen - {layer.scales for layer in layers if len(layer.scales.unique()) == 1}
+
+
 def check_apart(student: nn.Module, teacher: nn.Module) -> None:
-    theirs = {t.data_ptr() for t in teacher.state_dict().values() if isinstance(t, Tensor)} - {0}
-    changing: list[Any] = [(name, p) for name, p in student.named_parameters() if p.requires_grad]
-    for name, module in student.named_modules():
-        changing += module.named_buffers(name) if isinstance(module, _NormBase) else ()
-    for name, tensor in changing:
-        if tensor.data_ptr() in theirs:
+    theirs = {parameter.data_ptr() for parameter in teacher.parameters()} - {0}
+    trained = _to_train(student)
+    for name, parameter in student.named_parameters():
+        if parameter in trained and parameter.data_ptr() in theirs:
             raise ValueError(
                 f"the student shares {name!r} with its teacher, which training would change; "
                 "use copy.deepcopy"
@@ -44,15 +49,8 @@ def trainable(student: nn.Module) -> Iterator[None]:
         narrow = {t: t.dtype for t in (*student.parameters(), *student.buffers()) if _is_narrow(t)}
         restore.callback(convert, narrow)
         convert(dict.fromkeys(narrow, torch.float32))
-        parameters = [p for p in student.parameters() if p.is_floating_point()]
-        for parameter in parameters:
+        trained = _to_train(student)
+        for parameter in student.parameters():
             restore.callback(parameter.requires_grad_, parameter.requires_grad)
-        # A compressed copy of a teacher that needs no gradients has inherited that.
-        if not any(parameter.requires_grad for parameter in parameters):
-            for parameter in parameters:
-                parameter.requires_grad_()
-        for layer in student.modules():
-            # Scales that are all equal take no room in a file, so they stay that way.
-            if isinstance(layer, CodebookLayer) and len(layer.scales.unique()) == 1:
-                layer.scales.requires_grad_(False)
+            parameter.requires_grad_(parameter in trained)
         yield

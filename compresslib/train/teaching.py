@@ -1,8 +1,7 @@
 """Runs a student and its teacher on one batch, and finds the loss between them."""
 
+import copy
 from collections.abc import Mapping
-from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import torch
@@ -11,48 +10,27 @@ from torch.nn import functional as F
 
 from ..nn.distillation import DistillationLoss
 from ..nn.features import distance
-from .batches import (
-    Forward,
-    evaluating,
-    is_splittable,
-    labels_of,
-    main_outputs,
-    map_tensors,
-    named_logits,
-    own_loss,
-    rows_of,
-    takes,
-    tensors_in,
-)
-from .heads import ends_with, widest_head
+from .batches import Forward, evaluating, labels_of, main_outputs, named_logits, takes, tensors_in
+from .heads import FEWEST_CLASSES
+from .probing import final_head, shifts_labels
 from .randomness import randomness_kept
 from .runner import Runner
 
 _REMEMBERED_BYTES = 256 << 20
-_PROBED_TOKENS = 8
-
-
-def _excerpt(batch: Any) -> Any:
-    """One sample, and of a sequence of tokens only its start."""
-    batch = dict(batch) if isinstance(batch, Mapping) else batch
-    if not is_splittable(batch):
-        return batch
-    return map_tensors(
-        lambda t: t[:, :_PROBED_TOKENS] if t.dim() == 2 and not t.is_floating_point() else t,
-        rows_of(batch, 0, 1),
-    )
+# A softmax cannot see all errors of outputs that only look like logits, such as a regression's.
+_GUESSED_LOGIT_WEIGHT = 0.05
 
 
 def _versions(batch: Any) -> list[tuple[int, int]]:
     """These change when one of the batch's tensors is changed or replaced."""
-    found = tensors_in(dict(batch) if isinstance(batch, Mapping) else batch)
-    return [(id(tensor), 0 if tensor.is_inference() else tensor._version) for tensor in found]
+    return [(id(t), 0 if t.is_inference() else t._version) for t in tensors_in(batch)]
 
 
 class Teaching:
     """The loss of a batch. The teacher must be in eval mode.
 
-    `logits` says whether the outputs are logits; with None, the first one shows it.
+    `logits` says whether the outputs are logits; with None, the first one shows it. If that is a
+    guess and `hedges`, the loss gains a term that is right either way.
     """
 
     def __init__(
@@ -63,9 +41,11 @@ class Teaching:
         forward: Forward | None = None,
         logits: bool | None = None,
         needs_labels: bool = False,
+        hedges: bool = False,
     ) -> None:
-        self._teacher, self._loss, self._forward = Runner(teacher, forward), loss, forward
-        self._logits, self._needs_labels = logits, needs_labels
+        self._teacher, self._forward = Runner(teacher, forward), forward
+        self._loss = self._asked_loss = loss
+        self._logits, self._needs_labels, self._hedges = logits, needs_labels, hedges
         self._remembered: dict[int, tuple[Any, list[Any], Any]] = {}
         self._repeated: set[int] = set()
         self._room = _REMEMBERED_BYTES
@@ -74,9 +54,10 @@ class Teaching:
     def teach(self, student: nn.Module) -> None:
         """Turn to another student, and keep what the teacher has said."""
         self._student, self._teacher.head = Runner(student, self._forward), None
+        self._shared = set(student.modules()).intersection(self._teacher.model.modules())
         decodes = takes(student, "decoder_input_ids")
         self._mask_name = "decoder_attention_mask" if decodes else "attention_mask"
-        self._shifts_labels = self._prepared = False
+        self._shifts_labels = self._prepared = self._is_plain = False
 
     def expect_again(self, batches: Any) -> None:
         """The teacher's outputs are kept for the batches of a list, as far as room allows."""
@@ -85,38 +66,16 @@ class Teaching:
 
     @torch.no_grad()
     def _prepare(self, batch: Any) -> None:
-        self._prepared = True
-        with evaluating(self._student.model), randomness_kept(None, self._student.device):
-            for probe in _excerpt(batch), batch:
-                with suppress(Exception):  # a real fault will recur
-                    self._find_shift(probe)
-                    self._find_heads(probe)
-                    return
-
-    def _find_shift(self, batch: Any) -> None:
-        """A language model scores each position on the next label, so the first has no loss."""
-        labels = labels_of(batch) if isinstance(batch, Mapping) else None
-        if self._student.takes_labels and isinstance(labels, Tensor) and labels.dim() == 2:
-            first_only = torch.full_like(labels, -100)
-            first_only[:, 0] = 0
-            own = own_loss(self._student.output({**batch, "labels": first_only}))
-            self._shifts_labels = not labels.is_floating_point() and own is not None and not own > 0
-
-    def _find_heads(self, batch: Any) -> None:
-        runners, pairs = (self._student, self._teacher), self._loss.features.pairs
-        heads = []
-        for runner, watched in zip(runners, (pairs, pairs.values()), strict=True):
-            found = widest_head(runner.model) if self._logits is not False else None
-            if not found or any(not n or f"{found[0]}.".startswith(f"{n}.") for n in watched):
+        student, teacher, pairs = self._student, self._teacher, self._loss.features.pairs
+        with evaluating(student.model), randomness_kept(None, student.device):
+            self._shifts_labels, self._prepared = shifts_labels(student, batch), True
+            if self._logits is False or self._loss.dim not in (None, -1):
                 return
-            if self._loss.dim not in (None, -1):
-                return
-            if not ends_with(found[1], partial(runner.output, batch)):
-                return
-            heads.append(found[1])
-        self._student.head, self._teacher.head = heads
+            heads = final_head(student, batch, pairs), final_head(teacher, batch, pairs.values())
+            if None not in heads:
+                student.head, teacher.head = heads
 
-    def _targets(self, batch: Any) -> Any:
+    def _targets(self, batch: Any) -> list[Tensor]:
         versions = None
         if id(batch) in self._repeated:
             versions = [self._teacher.head, *_versions(batch)]
@@ -129,7 +88,7 @@ class Teaching:
             else:
                 output = self._teacher(batch)
         if self._logits is None:
-            self._logits = self._are_logits(output)
+            self._guess_kind(output)
         targets = [output] if isinstance(output, Tensor) else main_outputs(output)
         if self._teacher.device != self._student.device:
             targets = [target.to(self._student.device) for target in targets]
@@ -139,24 +98,20 @@ class Teaching:
                 self._remembered[id(batch)] = batch, versions, targets
         return targets
 
-    @property
-    def _is_plain(self) -> bool:
-        """Whether logits alone make the loss, so that a small step need not wait for the rest."""
-        others = self._needs_labels or self._student.head is not None or self._loss.features.pairs
-        return bool(self._logits and not others)
-
-    def _are_logits(self, output: Any) -> bool:
-        """Maps are not, unless the loss asks for it: a softmax over colours ignores brightness."""
+    def _guess_kind(self, output: Any) -> None:
         loss, named = self._loss, named_logits(output)
         tensor = output if named is None else named
-        if not isinstance(tensor, Tensor) or tensor.dim() < 2:
-            return False
-        if self._teacher.head is not None:
-            return True
+        self._logits = self._teacher.head is not None
+        if self._logits or not isinstance(tensor, Tensor) or tensor.dim() < 2:
+            return
         asked = loss.temperature != 1 or loss.alpha < 1 or loss.dim is not None
-        asked |= bool(loss.reverse or loss.standardize or loss.decoupled)
-        has_classes = tensor.shape[loss.class_dim(tensor)] > 1
-        return has_classes and (tensor.dim() < 4 or named is not None or asked)
+        asked |= bool(loss.reverse or loss.standardize or loss.decoupled or loss.logit_weight)
+        classes = tensor.shape[loss.class_dim(tensor)]
+        # Maps are more often pictures than logits.
+        self._logits = classes > 1 and (tensor.dim() < 4 or named is not None or asked)
+        if self._logits and self._hedges and not asked and classes < FEWEST_CLASSES:
+            self._loss = copy.copy(loss)
+            self._loss.logit_weight = _GUESSED_LOGIT_WEIGHT
 
     def _labels(self, batch: Any, positions: tuple[int, ...]) -> Tensor | None:
         labels = labels_of(batch)
@@ -172,33 +127,60 @@ class Teaching:
             labels = F.pad(labels[:, 1:], (0, 1), value=self._loss.ignore_index)
         return labels.to(self._student.device)
 
-    def __call__(self, batch: Any) -> Tensor:
+    def _mask(self, batch: Any) -> Tensor | None:
+        inputs = batch[0] if isinstance(batch, tuple | list) and batch else batch
+        mask = inputs.get(self._mask_name) if isinstance(inputs, Mapping) else None
+        return mask.to(self._student.device) != 0 if isinstance(mask, Tensor) else None
+
+    def _outputs(self, batch: Any) -> tuple[Any, list[Tensor]]:
         if not self._prepared:
             self._prepare(batch)
-        loss, theirs, output = self._loss, self._targets(batch), self._student(batch)
-        if type(batch) is type(output) is Tensor and self._is_plain and theirs:
-            return loss.of_logits(output, theirs[0], None, None)
+        for module in self._shared:  # they are the teacher's too
+            module.training = False
+        theirs = self._targets(batch)
+        return self._student(batch), theirs
+
+    def __call__(self, batch: Any) -> Tensor:
+        output, theirs = self._outputs(batch)
+        if self._is_plain and type(batch) is type(output) is Tensor:  # a small step's short cut
+            return self._loss.of_logits(output, theirs[0], None, None)
+        return self._between(self._loss, batch, output, theirs)
+
+    def marks(self, batch: Any) -> list[Tensor]:
+        """The loss; and, if it was hedged, the loss that was asked for."""
+        output, theirs = self._outputs(batch)
+        marks = [self._between(self._loss, batch, output, theirs)]
+        if self._loss is not self._asked_loss:
+            marks.append(self._between(self._asked_loss, batch, output, theirs, features=False))
+        return marks
+
+    def _between(
+        self,
+        loss: DistillationLoss,
+        batch: Any,
+        output: Any,
+        theirs: list[Tensor],
+        features: bool = True,
+    ) -> Tensor:
         ours = [output] if isinstance(output, Tensor) else main_outputs(output)
-        mask = batch.get(self._mask_name) if isinstance(batch, Mapping) else None
-        mask = mask.to(self._student.device) != 0 if isinstance(mask, Tensor) else None
+        mask, head = self._mask(batch), self._student.head
         if not self._logits:
             if self._needs_labels:
-                raise ValueError(
-                    "alpha below 1 needs logits, and the outputs are not taken for any"
-                )
+                raise ValueError("alpha below 1 needs logits, and these outputs are not")
             return loss(mask=mask) if loss.features.pairs else _mean_error(ours, theirs, mask)
         if not (ours and theirs):
             raise ValueError("the student and the teacher must both return floating-point logits")
-        classes = -1 if self._student.head is not None else loss.class_dim(ours[0])
+        self._is_plain = head is None and not (self._needs_labels or loss.features.pairs)
         positions = list(ours[0].shape)
-        del positions[classes]
+        del positions[-1 if head is not None else loss.class_dim(ours[0])]
         labels = self._labels(batch, tuple(positions))
         counted = mask if mask is not None and list(mask.shape) == positions else None
-        if self._student.head is None:
-            return loss.plus_features(loss.of_logits(ours[0], theirs[0], labels, counted), mask)
-        theirs = theirs[0].to(self._teacher.device)
-        sides = ours[0], self._student.head, theirs, self._teacher.head
-        return loss.plus_features(loss.of_heads(*sides, labels, counted), mask)
+        if head is None:
+            found = loss.of_logits(ours[0], theirs[0], labels, counted)
+        else:
+            hidden = theirs[0].to(self._teacher.device)
+            found = loss.of_heads(ours[0], head, hidden, self._teacher.head, labels, counted)
+        return loss.plus_features(found, mask) if features else found
 
 
 def _mean_error(ours: list[Tensor], theirs: list[Tensor], mask: Tensor | None) -> Tensor:

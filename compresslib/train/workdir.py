@@ -1,6 +1,7 @@
 """The folder in which a job keeps its progress."""
 
 import json
+import math
 import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -52,6 +53,12 @@ def _as_tensor(text: str) -> Tensor:
 
 def _checksum(tensors: Mapping[str, Tensor]) -> Tensor:
     return _as_tensor(digest(sorted(tensors.items())))
+
+
+def _differ(earlier: Any, now: Any) -> bool:
+    if isinstance(now, float):  # a GPU, or another machine, rounds differently
+        return not (math.isclose(earlier, now, rel_tol=2e-3, abs_tol=1e-7) or math.isnan(now))
+    return bool(earlier != now)
 
 
 class Workdir:
@@ -139,10 +146,12 @@ class Workdir:
 
         return self._on_leader(recall)
 
-    def claim(self, name: str, facts: Mapping[str, str]) -> None:
+    def claim(self, name: str, facts: Mapping[str, str | float]) -> None:
         """Refuse a folder that recorded other facts under this name."""
         earlier = self.remember(name, lambda: dict(facts))
-        if changed := [key for key in earlier if earlier[key] != facts.get(key, earlier[key])]:
+        if changed := [
+            key for key in earlier if key in facts and _differ(earlier[key], facts[key])
+        ]:
             key = changed[0]
             raise ValueError(
                 f"the workdir {self.path} is from a run with other settings: {key} was "

@@ -49,7 +49,7 @@ def ranks(folder):
 
 
 def test_every_process_ends_with_the_same_model(ranks):
-    for key in ranks[1].keys() - {"errors"}:
+    for key in ranks[0].keys() & ranks[1].keys() - {"errors"}:
         assert_close(ranks[0][key][0], ranks[1][key][0], rtol=0, atol=0)
         assert ranks[0][key][1] == ranks[1][key][1]
 
@@ -57,6 +57,7 @@ def test_every_process_ends_with_the_same_model(ranks):
 def test_training_is_that_of_one_process_that_accumulates(ranks):
     for shard in "same", "uneven":
         assert_close(ranks[0]["fit", shard], ranks[0]["alone"])
+    assert_close(ranks[0]["wrapped"], ranks[0]["alone"])
     assert_close(ranks[0]["fit", "one empty"], runpy.run_path(WORKER)["fitted"]("same"))
 
 
@@ -101,6 +102,11 @@ def test_distill_divides_the_samples_and_holds_some_out_everywhere(ranks, sample
     seen = Counter(first) + Counter(second)
     assert len(seen) == 90 and max(seen.values()) == 3 and seen.total() >= 266
     assert first.keys() & second.keys() and losses[-1] < losses[0]
+
+
+def test_each_process_holds_out_a_tenth_of_its_own_data(ranks):
+    assert ranks[0]["own data", 0] == ranks[1]["own data", 1] == 18 + 27
+    assert ranks[0]["no data", 0] == ranks[1]["no data", 1] == 18
 
 
 def test_a_distributed_run_resumes(ranks):

@@ -83,6 +83,23 @@ def distilled(sampled, **options):
     return student.state_dict(), history.held_out_losses, dict(seen)
 
 
+def wrapped():
+    model, batches = branching()
+    optimizer = torch.optim.SGD(model.parameters(), 0.1, 0.9, weight_decay=0.1)
+    history = cl.fit(
+        nn.parallel.DistributedDataParallel(model), batches[RANK::2], epochs=2, optimizer=optimizer
+    )
+    return model.state_dict(), history.losses
+
+
+def own_data(empty):
+    """How many batches all trained on, where each has its own data set, or one has none."""
+    rows = torch.randn(100 + 50 * RANK, 4, generator=torch.Generator().manual_seed(RANK))
+    torch.manual_seed(0)
+    batches = [] if empty else DataLoader(rows, 5)
+    return len(cl.distill(nn.Linear(4, 4), nn.Linear(4, 4), batches).losses)
+
+
 def error_of(call):
     try:
         call()
@@ -109,6 +126,9 @@ def run():
     for step in 2, 7, 0:
         with suppress(Killed):
             results["resumed"] = distilled(False, workdir=FOLDER, log=die_at(step))
+    results["wrapped"] = wrapped()
+    results["own data", RANK] = own_data(0)
+    results["no data", RANK] = own_data(RANK)
     results["errors"] = [
         error_of(lambda: distilled(False, workdir=FOLDER, temperature=2)),
         error_of(lambda: fitted("same", accumulate=1 + RANK)),

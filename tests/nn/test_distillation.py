@@ -80,7 +80,9 @@ def test_at_high_temperature_it_matches_logits_by_squared_error():
     )
 
 
-@pytest.mark.parametrize("options", [{}, {"standardize": True}, {"decoupled": True}])
+@pytest.mark.parametrize(
+    "options", [{}, {"standardize": True}, {"decoupled": True}, {"logit_weight": 1}]
+)
 def test_ignored_positions_change_nothing_whatever_they_hold(options):
     loss = DistillationLoss(2, 0.5, ignore_index=255, **options)
     student, teacher, labels = torch.randn(6, 5), torch.randn(6, 5), torch.arange(6) % 5
@@ -102,6 +104,15 @@ def test_maps_sequences_and_probabilities():
     each = DistillationLoss(3, 0.4, reduction="none")(student, teacher, labels)
     assert each.shape == labels.shape
     assert_close(each.mean(), expected)
+
+
+def test_logit_weight_adds_the_squared_difference_of_classes_that_are_allowed():
+    student, teacher = torch.randn(2, 6, 5)
+    expected = DistillationLoss()(student, teacher) + 3 * F.mse_loss(student, teacher)
+    assert_close(DistillationLoss(logit_weight=3)(student, teacher), expected)
+    student[0, 0] = teacher[0, 0] = -torch.inf
+    loss = DistillationLoss(logit_weight=3)(student.requires_grad_(), teacher)
+    assert loss.isfinite() and torch.autograd.grad(loss, student)[0].isfinite().all()
 
 
 def test_decoupled_survives_a_teacher_that_rules_classes_out():

@@ -1,12 +1,19 @@
 import copy
-from collections import Counter
+from collections import Counter, UserDict
 
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional as F
 from torch.testing import assert_close
-from torch.utils.data import BatchSampler, DataLoader, RandomSampler, TensorDataset
+from torch.utils.data import (
+    BatchSampler,
+    DataLoader,
+    IterableDataset,
+    RandomSampler,
+    TensorDataset,
+    WeightedRandomSampler,
+)
 
 import compresslib as cl
 from compresslib.train import heads
@@ -126,7 +133,7 @@ def test_the_default_rate_follows_how_far_the_student_has_to_go():
 def test_the_best_epoch_is_kept():
     teacher, student, held = perceptron(), perceptron(), inputs(3)
     rates = {"lr": 0.01, "schedule": lambda done: 1 if done < 0.75 else 1000}
-    history = cl.distill(student, teacher, inputs(), epochs=4, hold_out=held, **rates)
+    history = cl.distill(student, teacher, inputs(), epochs=4, hold_out=held, logits=True, **rates)
     assert history.kept_epoch == 3
     assert cl.compare(teacher, student, held).kl == pytest.approx(history.held_out_losses[3], 1e-4)
 
@@ -232,6 +239,8 @@ class Named(nn.Module):
     [
         (lambda: nn.Linear(16, 1), (32, 16), {}),
         (lambda: nn.Linear(16, 4), (32, 16), {"logits": False}),
+        (lambda: nn.Linear(16, 4), (32, 16), {}),
+        (lambda: nn.Conv1d(3, 4, 1), (8, 3, 5), {}),
         (lambda: nn.Conv2d(3, 3, 1), (8, 3, 4, 4), {}),
         (Named, (32, 16), {}),
         (Named, (32, 16), {"features": ["body", "out"]}),
@@ -261,7 +270,7 @@ class Language(nn.Module):
 @pytest.mark.parametrize("shifts", [False, True])
 @pytest.mark.parametrize("cap", [False, True])
 def test_language_models_skip_padding_and_their_heads(cap, shifts, monkeypatch):
-    monkeypatch.setattr(heads, "_FEWEST_CLASSES", 50)
+    monkeypatch.setattr(heads, "FEWEST_CLASSES", 50)
     student, teacher = Language(6, cap, shifts), Language(9, cap, shifts)
     tokens, mask = torch.randint(50, (4, 20)), torch.arange(20) < torch.tensor([[20, 5, 9, 2]]).T
     batch = {"input_ids": tokens, "attention_mask": mask, "labels": tokens.where(mask, -100)}
@@ -305,3 +314,67 @@ def test_a_student_that_shares_weights_with_its_teacher_is_refused():
     teacher = perceptron()
     with pytest.raises(ValueError, match=r"shares '0\.weight'"):
         cl.distill(nn.Sequential(*teacher), teacher, inputs())
+    with pytest.raises(ValueError, match="shares"):
+        cl.distill(nn.Sequential(*teacher.requires_grad_(False)), teacher, inputs())
+
+
+def test_a_frozen_trunk_may_be_shared():
+    teacher, modes = perceptron().requires_grad_(False), set()
+    state = copy.deepcopy(teacher.state_dict())
+    teacher[3].register_forward_pre_hook(lambda module, _: modes.add(module.training))
+    assert cl.distill(teacher[:4].append(nn.Linear(32, 8)), teacher, inputs()).kept_epoch
+    assert modes == {False} and teacher[3].training
+    same(teacher, state)
+
+
+@pytest.mark.parametrize("returns_loss", [False, True])
+def test_labels_are_shifted_under_a_forward_too(returns_loss):
+    student, tokens = Language(6), torch.randint(50, (4, 20))
+    batch = UserDict(input_ids=tokens, attention_mask=tokens >= 0, labels=tokens)
+    expected = student(**batch)["loss"].item()
+    if not returns_loss:
+        student.register_forward_hook(lambda m, x, output: {"logits": output["logits"]})
+    options = {"alpha": 0, "hold_out": False, "forward": lambda m, b: m(**b)["logits"]}
+    assert cl.distill(student, Language(9), batch, **options).losses == [pytest.approx(expected)]
+
+
+def test_a_weighted_sampler_keeps_its_rare_class():
+    student, rows, seen = perceptron(), torch.randn(1000, 16), set()
+    sampler = WeightedRandomSampler([49] * 20 + [1] * 980, 1000)
+    student.register_forward_pre_hook(lambda m, x: seen.update(x[0][:, 0].tolist() * m.training))
+    cl.distill(student, perceptron(), DataLoader(rows, 20, sampler=sampler))
+    assert len(seen & set(rows[:20, 0].tolist())) >= 15
+
+
+def test_a_stream_that_can_be_read_once():
+    class Stream(IterableDataset):
+        left = iter(inputs(30))
+
+        def __iter__(self):
+            return self.left
+
+    assert len(cl.distill(perceptron(), perceptron(), DataLoader(Stream(), None)).losses) == 28
+
+
+def test_a_last_batch_of_one_sample_and_a_caller_in_inference_mode():
+    student, teacher = perceptron(), perceptron()
+    with torch.inference_mode():
+        history = cl.distill(student, teacher, torch.randn(129, 16).split(32), hold_out=False)
+    assert len(history.losses) == 5
+
+
+def test_a_half_precision_student_of_dicts():
+    student, teacher = Named().bfloat16(), Named().bfloat16()
+    assert cl.distill(student, teacher, [{"x": x.bfloat16()} for x in inputs()]).kept_epoch
+
+
+def test_a_nan_leaves_the_best_student():
+    teacher, student, batches, best = perceptron(), perceptron(), inputs(), {}
+
+    def spoil(_):
+        best.update(copy.deepcopy(student.state_dict()))
+        batches[4][0] = torch.nan
+
+    with pytest.raises(FloatingPointError):
+        cl.distill(student, teacher, batches, epochs=2, lr=0.02, after_epoch=spoil)
+    same(student, best)

@@ -2,6 +2,7 @@
 
 import random
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
 import pytest
@@ -155,6 +156,22 @@ def test_a_folder_from_another_run_is_refused(tmp_path):
         with pytest.raises(ValueError, match=f"other settings.*{words}"):
             call(**change)
     call(progress=None)
+
+
+def test_changed_code_and_seeds_are_refused(tmp_path):
+    def call(smoothing=0.0, dropout=0.2, seed=0, trains=True):
+        torch.manual_seed(0)
+        model, order = network(), torch.Generator().manual_seed(seed)
+        model[2].p = dropout
+        model[0].requires_grad_(trains)
+        loss = partial(nn.functional.cross_entropy, label_smoothing=smoothing)
+        cl.fit(model, DataLoader(Noisy(), 10, True, generator=order), loss=loss, workdir=tmp_path)
+
+    call()
+    for change in {"smoothing": 0.5}, {"dropout": 0.7}, {"seed": 1}, {"trains": False}:
+        with pytest.raises(ValueError, match="other settings"):
+            call(**change)
+    call()
 
 
 def test_a_damaged_checkpoint_is_named(tmp_path):
