@@ -103,10 +103,10 @@ class Menu:
             options.append(
                 Option(Dense(torch.float16), size, loss, self._half_error, reason=reason)
             )
-        tried = trials or Trials()
+        tried, weight = trials or Trials(), layer.module.weight
         for pq in (pq for pq in self._shapes if pq.rate >= lowest_rate):
             loss = predict(pq, trials.losses) if trials else 0.0
-            loss *= handicap(pq, convolution=layer.module.weight.dim() > 2)
+            loss *= handicap(pq, weight.dim() > 2, weight.numel())
             error = predict(pq, trials.squared_errors) ** 0.5 if trials else 0.0
             codes = predicted_bytes(layer, pq, tried.code_bytes, tried.calibrated)
             options.append(Option(pq, codes + pq.float_bytes(layer.rows), loss, error))

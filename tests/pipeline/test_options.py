@@ -10,7 +10,11 @@ from compresslib.quantize.allocation import predict
 
 @pytest.mark.parametrize(
     ("layer", "least", "most"),
-    [(nn.Linear(512, 512), 1.03, 1.1), (nn.Conv2d(512, 512, 1), 0.97, 1)],
+    [
+        (nn.Linear(2048, 1024), 1.03, 1.1),
+        (nn.Linear(512, 512), 1.1, 1.2),
+        (nn.Conv2d(512, 512, 1), 0.97, 1),
+    ],
 )
 def test_a_slow_shape_must_lose_a_little_less_to_be_chosen(layer, least, most):
     menu = Menu(find_layers(layer.requires_grad_(False))[0], 2.0)

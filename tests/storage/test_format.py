@@ -144,9 +144,9 @@ def test_the_first_load_imports_nothing():
     """Some operations on meta tensors import torch's compiler, which takes a second."""
     script = """
 import sys, torch, compresslib as cl
-skeletons = [torch.nn.Linear(64, 48), torch.nn.Conv2d(6, 4, 3, groups=2)]
+skeletons = [torch.nn.Linear(32, 16), torch.nn.Conv2d(6, 4, 3, groups=2)]
 before = set(sys.modules)
-for name, skeleton in zip(("shared-linear", "binary-conv"), skeletons):
+for name, skeleton in zip(("shared-exact-linear", "binary-conv"), skeletons):
     cl.load(f"{sys.argv[1]}/version-3/{name}.safetensors", skeleton)
 assert not {"sympy", "torch._dynamo"} & (set(sys.modules) - before)
 """
