@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Optimizer
 
+from ..nn.binary import BinaryLayer
 from .batches import leaves_of
 
 _PLAIN = (str, bytes, int, float, bool, type(None))
@@ -28,6 +29,15 @@ def digest(value: Any) -> str:
         else:
             found.update(repr(leaf if isinstance(leaf, _PLAIN) else type(leaf)).encode())
     return found.hexdigest()[:16]
+
+
+def outline(model: nn.Module) -> str:
+    """Of the kinds and options of its modules. A binary layer's change as it trains."""
+    options = (
+        (type(module).__name__, "" if isinstance(module, BinaryLayer) else module.extra_repr())
+        for module in model.modules()
+    )
+    return digest([option for option in options if " at 0x" not in option[1]])
 
 
 def describe(setting: Any) -> str:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
 from .batches import device_of
-from .identity import describe, digest
+from .identity import describe, digest, outline
 from .randomness import random_state, randomness_kept, seeds_of, set_random_state
 from .settings import Settings
 from .workdir import Workdir
@@ -87,7 +87,9 @@ def started(
     if workdir.kept:
         first = _began_as.get((path, first := digest(model)), first)
     facts = {**settings.facts(), **facts, "the fingerprint of the first weights": first}
-    facts["the parameters that train"] = digest([p.requires_grad for p in model.parameters()])
+    if workdir.kept:
+        facts["the fingerprint of the modules"] = outline(model)
+        facts["the parameters that train"] = digest([p.requires_grad for p in model.parameters()])
     claim_settings(workdir, facts)
     if workdir.kept:
         model.load_state_dict(workdir.remember("start", model.state_dict))

@@ -345,9 +345,7 @@ def test_wide_xnor_convolution_of_any_geometry(natively, memory, counts, size, k
 
 @both_formats
 @pytest.mark.parametrize(("images", "channels"), [(1, 70), (6, 32), (17, 20)])
-def test_threads_share_out_images_or_pixels(
-    natively, six_threads, memory, images, channels
-):
+def test_threads_share_out_images_or_pixels(natively, six_threads, memory, images, channels):
     check_xnor_convolution("cpu", memory, (images, channels, 40, 37), 48, (3, 3), padding=1)
 
 

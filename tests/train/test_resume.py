@@ -168,7 +168,7 @@ def test_changed_code_and_seeds_are_refused(tmp_path):
         cl.fit(model, DataLoader(Noisy(), 10, True, generator=order), loss=loss, workdir=tmp_path)
 
     call()
-    for change in {"smoothing": 0.5}, {"dropout": 0.7}, {"seed": 1}, {"trains": False}:
+    for change in {"smoothing": 0.5}, {"dropout": 0.2001}, {"seed": 1}, {"trains": False}:
         with pytest.raises(ValueError, match="other settings"):
             call(**change)
     call()
