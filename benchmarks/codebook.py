@@ -23,6 +23,7 @@ from compresslib.ops import codebook_decode, codebook_gradient
 COPIES_BYTES = 150e6
 MOST_COPIES = 40
 FORMATS = [(1, 16), (1, 64), (1, 256), (2, 256), (3, 128), (4, 4096), (6, 64), (9, 512), (16, 256)]
+SMALL_SHAPES = [(64, 64), (256, 256), (10, 2048), (2, 4096)]
 # Channels in and out, kernel, stride, the image's side, batch and block; 256 centroids.
 CONVOLUTIONS = [
     ((64, 64), 3, 1, 56, 1, 2),
@@ -33,6 +34,14 @@ CONVOLUTIONS = [
     ((512, 2048), 1, 1, 7, 1, 8),
     ((64, 256), 1, 1, 56, 1, 2),
     ((3, 16), 3, 2, 224, 1, 1),
+]
+# The same, and further options of the layer.
+SPECIAL_CONVOLUTIONS = [
+    (((32, 32), 3, 1, 112, 1, 1), {"groups": 32}),
+    (((384, 384), 7, 1, 14, 1, 2), {"groups": 384}),
+    (((128, 128), 3, 1, 28, 1, 2), {"groups": 32}),
+    (((64, 64), 3, 1, 33, 1, 3), {"dilation": 2}),
+    (((1, 32), 3, 1, 28, 1, 1), {}),
 ]
 GROUP = 128
 
@@ -148,14 +157,17 @@ def convolution(
     batch: int,
     block: int,
     dtype: torch.dtype,
+    **options: int,
 ) -> Row:
+    padding = kernel // 2 * options.get("dilation", 1)
     layer = random_layer(
-        CodebookConv2d, *channels, kernel, stride, kernel // 2, block=block, dtype=dtype
+        CodebookConv2d, *channels, kernel, stride, padding, block=block, dtype=dtype, **options
     )
     layers = {OURS: layer, "dense": cl.decompress(layer).to(memory_format=torch.channels_last)}
     input = torch.randn(batch, side, side, channels[0], dtype=dtype).permute(0, 3, 1, 2)
     assert_near(*(each(input) for each in layers.values()))
     case = f"conv {kernel}x{kernel}/{stride} {channels[0]}x{side}x{side} to {channels[1]}"
+    case += "".join(f" {name} {value}" for name, value in options.items())
     calls = {name: [partial(each, input)] for name, each in layers.items()}
     return race_calls(f"{case} d{block} batch {batch}", calls)
 
@@ -223,9 +235,14 @@ def run_cpu() -> Iterator[Row]:
         yield from linear((4096, 4096), block, centroids, single, [1])
     for block, centroids in (4, 256), (1, 16), (1, 256):
         yield from linear((777, 1001), block, centroids, single, [1, 7, 50, 1024])
-    yield from linear((64, 64), 2, 16, single, [1])
+    yield from linear((777, 1001), 1, 256, torch.bfloat16, [8, 256])
+    for shape in SMALL_SHAPES:
+        for block, centroids in (1, 16), (1, 256), (4, 256):
+            yield from linear(shape, block, centroids, single, [1, 8, 256])
     for layer in CONVOLUTIONS:
         yield convolution(*layer, single)
+    for layer, options in SPECIAL_CONVOLUTIONS:
+        yield convolution(*layer, single, **options)
 
 
 def aqlm_on_one_thread() -> Iterator[Row]:
