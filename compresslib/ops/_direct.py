@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any
 
-import torch
 from torch import Tensor, is_grad_enabled
 from torch._C import (
+    _any_requires_grad,
     _are_functorch_transforms_active,
     _is_any_autocast_enabled,
     _is_torch_function_mode_enabled,
@@ -37,22 +37,22 @@ def shortcut(op: Any) -> Callable[..., Tensor | None]:
         input = arguments[0]
         if (
             is_compiling()
-            or input.dtype not in NATIVE_DTYPES
             or _is_any_autocast_enabled()
             or is_transformed()
-            or (is_grad_enabled() and torch._C._any_requires_grad(*arguments))
+            or input.dtype not in NATIVE_DTYPES
+            or (is_grad_enabled() and _any_requires_grad(*arguments))
         ):
             return None
         output: Tensor | None
         if input.is_cpu:
             # Past the dispatcher too, unless it has something to do or someone to tell.
-            if name in DIRECT_FUNCTIONS and not (
+            if (direct := DIRECT_FUNCTIONS.get(name)) and not (
                 _is_torch_function_mode_enabled()
                 or _len_torch_dispatch_stack()
                 or _is_tracing()
                 or _profiler_enabled()
                 or input.is_neg()
-                or (output := DIRECT_FUNCTIONS[name](*arguments)) is None
+                or (output := direct(*arguments)) is None
             ):
                 return output
         elif not (input.is_cuda and CUDA_LOADED):

@@ -59,7 +59,7 @@ class TableSums {
     const int64_t *tap_cells = image_.tap_cells, cell_words = image_.cell_words();
     uint16_t* choices = choices_ + int64_t{worker} * Block::kRows * pitch;
     auto* windows = reinterpret_cast<uint8_t*>(choices + Block::kRows / 2 * pitch);
-    const int rows = round_up(block.rows, 2 * kPairs);
+    const int rows = round_up(block.rows, 2 * kTileVectors);
     const uint32_t* corners[Block::kRows];
     for (int row = 0; row < rows; ++row) {
       corners[row] =
@@ -94,9 +94,10 @@ class TableSums {
     const uint16_t* choices = choices_ + int64_t{worker} * Block::kRows * pitch_;
     const Bytes* weights = weights_ + int64_t{output / kBytes} * nibbles_;
     const auto count = vectors > 4 ? &TableSums::count<2> : &TableSums::count<1>;
+    const int tile_rows = 2 * kTileVectors / (vectors > 4 ? 2 : 1);
     Totals totals[Block::kRows];
     for (int nibble = 0; nibble < nibbles_; nibble += kMostNibbles) {
-      for (int row = 0; row < block.rows; row += 2 * kPairs) {
+      for (int row = 0; row < block.rows; row += tile_rows) {
         (this->*count)(choices + row / 2 * pitch_ + nibble, weights + nibble,
                        std::min(kMostNibbles, nibbles_ - nibble), nibble > 0, totals + row);
       }
@@ -113,7 +114,7 @@ class TableSums {
   }
 
  private:
-  static constexpr int kPairs = 2;         // of rows in a tile
+  static constexpr int kTileVectors = 4;   // of bytes, each for a pair of rows
   static constexpr int kRun = 3;           // of counts up to 4, that half a byte can add up
   static constexpr int kMostNibbles = 63;  // whose counts a byte can add up
 
@@ -177,6 +178,7 @@ class TableSums {
   template <int Vectors>
   [[gnu::noinline]] void count(const uint16_t* choices, const Bytes* weights, int nibbles,
                                bool adds, Totals* totals) const {
+    constexpr int kPairs = kTileVectors / Vectors;
     // Both sums wrap, and each half of a byte carries into the next. They are parted below.
     Bytes plain[kPairs][Vectors] = {}, shifted[kPairs][Vectors] = {};
     for (const uint16_t* end = choices + nibbles; choices != end;
@@ -187,7 +189,7 @@ class TableSums {
         Bytes signs[Vectors];
 #pragma GCC unroll 2
         for (int v = 0; v < Vectors; ++v) keep_in_register(signs[v] = weights[v * nibbles_ + step]);
-#pragma GCC unroll 2
+#pragma GCC unroll 4
         for (int pair = 0; pair < kPairs; ++pair) {
           const Bytes table = simd::repeat_16(kTables.data() + choices[pair * pitch_ + step]);
 #pragma GCC unroll 2

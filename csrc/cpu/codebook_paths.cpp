@@ -52,12 +52,15 @@ double library_cycles(const Product& product, const Convolution* convolution) {
     return count * size < least ? 0 : count * size;
   };
   double uses = product.batch;
-  if (convolution && convolution->y.dilation + convolution->x.dilation > 2) {
+  if (convolution && convolution->channels_last &&
+      convolution->y.dilation + convolution->x.dilation > 2) {
     uses *= inside(convolution->y) * inside(convolution->x);
   }
   // Torch has the outputs in the lanes, filled or not.
   if (!convolution || convolution->groups == 1)
     uses *= double(round_up(weight.rows, kLanes)) / weight.rows;
+  // A depthwise product loads an input for each multiplication.
+  if (convolution && convolution->groups > 1 && convolution->channels == 1) uses *= 1.5;
   double cycles = values * (2.5 + std::max(1., uses / library_rate(weight.dtype, convolution)));
   cycles += touching(outputs, 32 << 20) + touching(values, 32 << 20) / 4;
   // Its matrix product copies the input into panels, and starts from a copy of the bias.
@@ -66,7 +69,7 @@ double library_cycles(const Product& product, const Convolution* convolution) {
   // Torch's convolution copies the weight again, and a planar input and output.
   cycles += 0.5 * values + touching(values, 4 << 20);
   const double traffic = outputs + double(product.batch) * convolution->all_channels();
-  cycles += (convolution->channels_last ? 0.2 : 1) * traffic;
+  cycles += (convolution->channels_last ? 0.3 : 2) * traffic;
   return 100000 + shared_out(cycles);
 }
 

@@ -124,6 +124,22 @@ template <class Method, int Vectors>
   }
 }
 
+// The upper two planes are all there is of bfloat16.
+template <class Method>
+[[gnu::noinline]] void shuffle_pairs(const uint8_t* planes, const uint8_t* codes, int units,
+                                     SlabColumn* slab) {
+  for (int unit = 0; unit < units; unit += 2, ++slab) {
+    const Bytes dealt[] = {deal<kSlabVectors>(codes, unit, units - 1),
+                           deal<kSlabVectors>(codes, unit + 1, units - 1)};
+    Bytes found[2][2];
+    Method::look_up(reinterpret_cast<const uint8_t*>(dealt), kBytes, 0, planes + 2 * Method::kSize,
+                    Method::kSize, found);
+    const Quads pairs = join_planes({found[0][0], found[0][1], found[1][0], found[1][1]});
+#pragma GCC unroll 4
+    for (int v = 0; v < kSlabVectors; ++v) (*slab)[v] = pairs[v];
+  }
+}
+
 // Writes `Columns` of every four, and may run past the end of a unit.
 template <int Columns, class Code>
 [[gnu::noinline]] void load_units(const Entries entries, const Code* codes, int vectors, int units,
@@ -161,6 +177,19 @@ double Slabs::unit_cycles(const Weight& weight, int vectors) {
   return with_method(
       weight, [&]<class Method>(Method) { return shuffling_cycles<Method>(weight, vectors); },
       [&] { return loading_cycles(weight, vectors); });
+}
+
+bool Slabs::can_pair(const Weight& weight) {
+  return weight.unit_columns == 1 &&
+         with_method(weight, [](auto) { return true; }, [] { return false; });
+}
+
+void Slabs::decode_pairs(int64_t first_row, int first_unit, int units, SlabColumn* slab) const {
+  const auto* codes =
+      static_cast<const uint8_t*>(weight_.codes) + weight_.offset(first_row, first_unit);
+  with_method(
+      weight_, [&]<class Method>(Method) { shuffle_pairs<Method>(planes_, codes, units, slab); },
+      [] {});
 }
 
 void Slabs::decode(int64_t first_row, int vectors, int first_unit, int units,

@@ -30,6 +30,10 @@ class Slabs {
   // Without the scales. `first_row` is a multiple of kSlabRows.
   void decode(int64_t first_row, int vectors, int first_unit, int units, SlabColumn* slab) const;
 
+  // For bfloat16 with a column to a unit, if `can_pair`: each lane gets two consecutive columns.
+  static bool can_pair(const Weight&);
+  void decode_pairs(int64_t first_row, int first_unit, int units, SlabColumn* slab) const;
+
  private:
   const Weight& weight_;
   // One or the other.

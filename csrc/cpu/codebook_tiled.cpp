@@ -122,8 +122,10 @@ struct Plan {
         kind(convolution.groups > 1                                       ? Kind::depthwise
              : convolution.is_linear() && Paired::available(weight.dtype) ? Kind::paired
                                                                           : Kind::plain),
-        chunk_units(round_up(ceil_div(weight.units, ceil_div(weight.columns, kSlabColumns)),
-                             Slabs::unit_step(weight))),
+        decodes_pairs(kind == Kind::paired && Slabs::can_pair(weight)),
+        chunk_units(round_up(
+            ceil_div(weight.units, ceil_div(weight.columns, kSlabColumns << decodes_pairs)),
+            Slabs::unit_step(weight))),
         chunks(ceil_div(weight.units, chunk_units)) {
     if (!convolution.is_linear() || (weight.dtype != Dtype::float32 && kind != Kind::paired))
       strip.emplace(convolution, kBlockSamples, kind == Kind::plain);
@@ -132,15 +134,20 @@ struct Plan {
   double cycles(int64_t samples, int64_t rows) const {
     const int64_t vectors = ceil_div(rows, kLanes), slabs = ceil_div(vectors, kSlabVectors);
     const int64_t blocks = slabs == 1 && chunks == 1 ? 1 : ceil_div(samples, kBlockSamples);
-    const double decoding = weight.units * Slabs::unit_cycles(weight, ceil_div(vectors, slabs));
+    const double decoding = (decodes_pairs ? 0.5 : 1) * weight.units *
+                            Slabs::unit_cycles(weight, ceil_div(vectors, slabs));
     const double rate = kind == Kind::depthwise ? 0.9 : kind == Kind::paired ? 0.3 : 0.56;
     const double column = rate * samples * vectors + slabs * (0.04 * samples + 1);
     const double writing = strip && !strip->convolution.channels_last ? 6 : 2;
+    // A strip that outgrows L2 is slow to write and to read.
+    const double staging = strip ? strip->cycles(samples) * (strip->floats() > 1 << 17 ? 2 : 1) : 0;
     // Each slab reads the whole block of the input again.
     const double rereading =
         weight.columns > 2 * kSlabColumns ? 0.08 * samples * slabs * weight.columns : 0;
-    return rereading + blocks * slabs * (decoding + 60 * chunks) + weight.columns * column +
-           samples * vectors * (writing + 2. * (chunks - 1)) + (strip ? strip->cycles(samples) : 0);
+    // Threads that write parts of the same pixels prefetch each other's cache lines.
+    const double sharing = rows < weight.rows ? 40. * samples : 0;
+    return sharing + rereading + blocks * slabs * (decoding + 60 * chunks) +
+           weight.columns * column + samples * vectors * (writing + 2. * (chunks - 1)) + staging;
   }
 
   Split split() const {
@@ -152,6 +159,7 @@ struct Plan {
   const Product& product;
   const Weight& weight;
   const Kind kind;
+  const bool decodes_pairs;
   const int chunk_units, chunks;
   std::optional<StripLayout> strip;  // none for rows that are read in place
 };
@@ -167,7 +175,8 @@ class Tiled {
   void run(Context& context) const {
     const Split split = plan_.split();
     const int64_t samples = std::min<int64_t>(kBlockSamples, split.most_samples());
-    const int64_t slab_floats = Slabs::room(weight_, plan_.chunk_units) * kSlabRows;
+    const int64_t slab_floats =
+        Slabs::room(weight_, plan_.chunk_units >> plan_.decodes_pairs) * kSlabRows;
     const int64_t sums_floats = (samples + (planes() ? kLanes : 0)) * kSlabRows;
     const int64_t input_floats = plan_.strip                  ? plan_.strip->floats()
                                  : plan_.kind == Kind::paired ? samples * paired_pitch()
@@ -226,7 +235,9 @@ class Tiled {
                     slab,
                     unit == 0,
                     sums};
-          if (!one_slab || first == samples.first) {
+          if (plan_.decodes_pairs) {
+            slabs_.decode_pairs(row, unit, units, slab);
+          } else if (!one_slab || first == samples.first) {
             slabs_.decode(row, vectors, unit, units, slab);
             if (plan_.kind == Kind::paired) pair_up(slab, step.columns, vectors);
           }
