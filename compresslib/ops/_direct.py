@@ -35,27 +35,26 @@ def shortcut(op: Any) -> Callable[..., Tensor | None]:
 
     def attempt(*arguments: Any) -> Tensor | None:
         input = arguments[0]
+        if is_compiling() or _is_any_autocast_enabled() or is_transformed():
+            return None
+        output: Tensor | None
+        # Past the dispatcher too, unless it has something to do or someone to tell.
         if (
-            is_compiling()
-            or _is_any_autocast_enabled()
-            or is_transformed()
+            input.is_cpu
+            and (direct := DIRECT_FUNCTIONS.get(name))
+            and not _is_torch_function_mode_enabled()
+            and not _len_torch_dispatch_stack()
+            and not _is_tracing()
+            and not _profiler_enabled()
+            and not input.is_neg()
+            and (output := direct(*arguments)) is not None
+        ):
+            return output
+        if (
+            not (input.is_cpu or (input.is_cuda and CUDA_LOADED))
             or input.dtype not in NATIVE_DTYPES
             or (is_grad_enabled() and _any_requires_grad(*arguments))
         ):
-            return None
-        output: Tensor | None
-        if input.is_cpu:
-            # Past the dispatcher too, unless it has something to do or someone to tell.
-            if (direct := DIRECT_FUNCTIONS.get(name)) and not (
-                _is_torch_function_mode_enabled()
-                or _len_torch_dispatch_stack()
-                or _is_tracing()
-                or _profiler_enabled()
-                or input.is_neg()
-                or (output := direct(*arguments)) is None
-            ):
-                return output
-        elif not (input.is_cuda and CUDA_LOADED):
             return None
         try:
             output = op(*arguments)

@@ -23,14 +23,21 @@ double shuffling_cycles(const Weight& weight, int vectors) {
          weight.unit_columns * (0.8 * Method::kCycles + 2) * std::bit_ceil<unsigned>(vectors) / 4;
 }
 
+template <class Method>
+double cutting_cycles(const Weight& weight) {
+  return 1.5 * Method::kSize * weight.unit_columns;
+}
+
 // Calls body with the method of shuffling, or `otherwise` if loading is faster.
 template <class Body, class Otherwise>
 auto with_method(const Weight& weight, const Body& body, const Otherwise& otherwise) {
   return with_shuffles<2 * kBytes, 256>(
       weight.code_mask + 1,
       [&]<class Method>(Method method) {
-        const bool faster = Method::kSize == 16 || shuffling_cycles<Method>(weight, kSlabVectors) <
-                                                       loading_cycles(weight, kSlabVectors);
+        const double units = double(weight.units) * ceil_div(weight.rows, kSlabRows);
+        const double saving =
+            loading_cycles(weight, kSlabVectors) - shuffling_cycles<Method>(weight, kSlabVectors);
+        const bool faster = Method::kSize == 16 || units * saving > cutting_cycles<Method>(weight);
         return faster ? body(method) : otherwise();
       },
       otherwise);
@@ -169,7 +176,7 @@ Slabs::Slabs(Context& context, const Weight& weight) : weight_(weight) {
 
 double Slabs::setup_cycles(const Weight& weight) {
   return with_method(
-      weight, [&]<class Method>(Method) { return 1.5 * Method::kSize * weight.unit_columns; },
+      weight, [&]<class Method>(Method) { return cutting_cycles<Method>(weight); },
       [&] { return Entries::cycles(weight); });
 }
 

@@ -12,7 +12,7 @@ extern "C" {
 namespace compresslib::direct {
 namespace {
 
-PyObject *tensor_type, *parameter_type, *float32, *float16, *bfloat16;
+PyObject *tensor_type, *parameter_type, *float32, *float16, *bfloat16, *requires_grad;
 
 std::vector<PyMethodDef>& functions() {
   static std::vector<PyMethodDef> all;
@@ -26,9 +26,18 @@ bool find_in_torch() {
     Py_XDECREF(module);
     return found;
   };
-  return (tensor_type = find("torch", "Tensor")) &&
+  return (requires_grad = PyUnicode_InternFromString("requires_grad")) &&
+         (tensor_type = find("torch", "Tensor")) &&
          (parameter_type = find("torch.nn", "Parameter")) && (float32 = find("torch", "float32")) &&
          (float16 = find("torch", "float16")) && (bfloat16 = find("torch", "bfloat16"));
+}
+
+bool needs_gradient(PyObject* tensor) {
+  if (!aoti_torch_grad_mode_is_enabled()) return false;
+  PyObject* flag = PyObject_GetAttr(tensor, requires_grad);
+  if (!flag) PyErr_Clear();
+  Py_XDECREF(flag);
+  return flag != Py_False;
 }
 
 }  // namespace
@@ -36,14 +45,14 @@ bool find_in_torch() {
 bool read(PyObject* object, std::optional<Tensor>& tensor) {
   const auto* type = reinterpret_cast<PyObject*>(Py_TYPE(object));
   AtenTensorHandle handle;
-  if ((type != tensor_type && type != parameter_type) ||
+  if ((type != tensor_type && type != parameter_type) || needs_gradient(object) ||
       torch_tensor_from_pyobject(object, &handle))
     return false;
   tensor.emplace(handle);
   int32_t layout;
   // Torch's lazy zeros have no data.
   return !aoti_torch_get_layout(handle, &layout) && layout == aoti_torch_layout_strided() &&
-         tensor->data_ptr();
+         tensor->scalar_type() != ScalarType::Double && tensor->data_ptr();
 }
 
 bool read(PyObject* object, std::optional<std::optional<Tensor>>& tensor) {

@@ -11,7 +11,8 @@
 
 namespace compresslib::direct {
 
-// Each is false for an object that the dispatcher has to see, such as a subclass of Tensor.
+// Each is false for an object that takes the long way, such as a subclass of Tensor or a tensor
+// that needs a gradient.
 bool read(PyObject*, std::optional<Tensor>&);
 bool read(PyObject*, std::optional<std::optional<Tensor>>&);
 bool read(PyObject*, std::optional<int64_t>&);

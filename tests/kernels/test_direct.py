@@ -74,6 +74,13 @@ def test_the_profiler_and_the_tracer_see_the_op(name, layer, input):
     assert torch.equal(traced(-input), layer(-input))
 
 
+@pytest.mark.parametrize("learner", ["input", "scales", "bias"])
+def test_any_tensor_that_needs_a_gradient_gets_one(layer, input, learner):
+    tensor = (input if learner == "input" else getattr(layer, learner)).requires_grad_()
+    layer(input).sum().backward()
+    assert tensor.grad.abs().sum() > 0
+
+
 def test_lazy_tensors_are_resolved(layer, input):
     assert torch.equal(layer(input._neg_view()), layer(-input))
     assert torch.equal(layer(torch._efficientzerotensor(input.shape)), layer(0 * input))
