@@ -20,8 +20,8 @@ def main() -> None:
     parser.add_argument("calibration", type=Path, help="a folder of images")
     parser.add_argument("validation", type=Path, help="class folders, or a file,label CSV")
     parser.add_argument("--model", default="timm/resnet50.tv_in1k")
-    parser.add_argument("--bits", type=int, nargs="*", default=[4, 3, 2, 1, 5, 6, 7, 8])
-    parser.add_argument("--calibrated-bits", type=int, nargs="*", default=[4, 3, 2])
+    parser.add_argument("--bits", type=int, nargs="*", default=range(8, 0, -1))
+    parser.add_argument("--calibrated-bits", type=int, nargs="*", default=[4, 3])
     parser.add_argument("--json", type=Path, help="write the results here")
     given = parser.parse_args()
 

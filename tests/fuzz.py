@@ -22,6 +22,7 @@ import warnings
 import zlib
 from collections import Counter
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 
@@ -246,6 +247,7 @@ def main():
     spec = importlib.util.spec_from_file_location(name, given.build / "coding_sanitized.so")
     sys.modules[name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules[name])
+    sys.modules["compresslib._lib"] = SimpleNamespace(coding=sys.modules[name])
     from compresslib.storage import huffman
 
     assert huffman.coding is sys.modules[name]
