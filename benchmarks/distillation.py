@@ -44,7 +44,8 @@ def loops(device: str) -> Iterator[Row]:
         stored = list(torch.randn(steps, size, 784, device=device))
         # A loader hides that its batches repeat, so the teacher runs as often as in the bare loop.
         for name, batches, epochs, options in (
-            ("same work", DataLoader(stored, None), 1, {"hold_out": False}),
+            ("same work", DataLoader(stored, None), 1, {"hold_out": False, "logits": True}),
+            ("defaults, a loader", DataLoader(stored, None), 1, {}),
             ("defaults, a list, 3 epochs", stored, 3, {}),
         ):
             ours = partial(cl.distill, epochs=epochs, lr=1e-4, **options)

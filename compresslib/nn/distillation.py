@@ -39,6 +39,10 @@ def _squared_difference(
     student: Tensor, teacher: Tensor, mask: Tensor | None, reduction: str
 ) -> Tensor:
     """Classes that the teacher rules out, by -inf or a huge negative number, do not count."""
+    # One operation where possible, since a small model's step shows each.
+    plain = mask is None and reduction == "mean" and student.dtype == teacher.dtype == torch.float32
+    if plain and teacher.is_cpu and teacher.numel() and teacher.min().item() > _RULED_OUT:
+        return F.mse_loss(student, teacher)
     differences = (_widened(student) - teacher).where(teacher > _RULED_OUT, 0)
     return _reduced(differences.square().mean(-1), mask, reduction)
 

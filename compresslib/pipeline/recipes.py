@@ -23,6 +23,7 @@ class BitGoesDown:
             up to the paper's 2,500 steps.
         global_epochs: Passes of the last stage, which tunes all codewords.
         global_steps: Ends that stage sooner.
+        layer_lr: By default the paper's 0.05 for 128 samples a step, and less for fewer.
     """
 
     blocks: str = "small"
@@ -30,7 +31,7 @@ class BitGoesDown:
     layer_steps: int | None = None
     global_epochs: int = 9
     global_steps: int | None = None
-    layer_lr: float = 0.05
+    layer_lr: float | None = None
     global_lr: float = 0.01
 
     def __post_init__(self) -> None:
@@ -41,7 +42,7 @@ class BitGoesDown:
             if not ((type(value) is int and value >= 0) or (optional and value is None)):
                 raise ValueError(f"{name} must be a whole number of 0 or more, not {value!r}")
         for name in "layer_lr", "global_lr":
-            if not 0 < (value := getattr(self, name)) < math.inf:
+            if (value := getattr(self, name)) is not None and not 0 < value < math.inf:
                 raise ValueError(f"{name} must be a positive number, not {value!r}")
 
     def methods(self, layers: list[Layer]) -> dict[nn.Module, Method]:

@@ -12,6 +12,7 @@ from ..nn.codebook import CodebookLayer
 from ..nn.distillation import DistillationLoss
 from ..nn.swap import copy_with
 from ..train.feed import Feed
+from ..train.keeper import Keeper
 from ..train.loop import Loop
 from ..train.progress import RESUMING
 from ..train.settings import Settings
@@ -22,6 +23,7 @@ from .recipes import recipe_named
 from .request import Request
 
 _MOST_LAYER_STEPS = 2500
+_LAYER_LR, _SAMPLES_A_STEP = 0.05, 128  # with far fewer samples, that rate diverges
 _MOMENTUM, _WEIGHT_DECAY = 0.9, 1e-4
 _GLOBAL_STEP_COST = 1.5  # in steps of one layer, whose backward pass ends at that layer
 
@@ -50,6 +52,8 @@ class Tuning:
             self._dense, self._dense, DistillationLoss(alpha=1), request.forward
         )
         self._teaching.expect_again(batches)
+        samples = planner.data.count(self._feed.first)
+        self._layer_lr = recipe.layer_lr or _LAYER_LR * min(1, samples / _SAMPLES_A_STEP)
         a_pass = (self._feed.length or _MOST_LAYER_STEPS) / workdir.world.size
         each = min(a_pass, _MOST_LAYER_STEPS) if recipe.layer_steps is None else recipe.layer_steps
         last = min(a_pass * recipe.global_epochs, recipe.global_steps or float("inf"))
@@ -66,7 +70,7 @@ class Tuning:
             epochs=steps or 1, steps=steps or _MOST_LAYER_STEPS, schedule=None, train_mode=False
         )
         stage = f"Tuning {name}", self._layer_share
-        self._run(trainee, [layer], self._recipe.layer_lr, settings, record, *stage)
+        self._run(trainee, [layer], self._layer_lr, settings, record, *stage)
 
     def tune_all(self, result: nn.Module) -> None:
         """In train mode, so that BatchNorm's statistics follow."""
@@ -110,6 +114,7 @@ class Tuning:
             found = self._teaching(batch)  # on a branch without these layers, it has no gradient
             return found if found.requires_grad else found + 0 * codebooks[0].sum()
 
+        keeper = Keeper(trainee, self._teaching.marks, self._feed.first, self._workdir.world)
         with trainable(trainee), ExitStack() as hooks:
             trainee.requires_grad_(False)
             for layer in layers:
@@ -117,3 +122,5 @@ class Tuning:
                 hooks.enter_context(layer.codebook.register_hook(averaging(layer)))
             optimizer = torch.optim.SGD(codebooks, lr, _MOMENTUM, weight_decay=_WEIGHT_DECAY)
             Loop(trainee, loss, optimizer, settings, self._workdir.inside(record)).run(self._feed)
+        if not keeper.is_no_worse(keeper.measure()):  # later layers cannot undo a divergence
+            keeper.restore()

@@ -79,8 +79,16 @@ def test_the_global_stage_helps():
     assert after < 0.8 * before
 
 
+def test_a_stage_that_diverges_is_undone():
+    dense, batches = mlp(32, 48, 16), list(torch.randn(4, 64, 32))
+    wild = cl.BitGoesDown(layer_steps=2, layer_lr=1e4, global_steps=2, global_lr=1e4)
+    states = (cl.compress(dense, batches, recipe=r).state_dict() for r in (wild, UNTUNED))
+    assert_close(*states, rtol=0, atol=0)
+
+
 def test_each_stage_trains_only_what_it_should(device, tmp_path):
     dense, batches = trained_convnet().to(device), images(12)
+    torch.optim.swa_utils.update_bn(batches, dense, device)
     state, test, results = snapshot(dense), images(1, 256)[0].to(device), []
     rules = {"3": cl.PQ(18, 8)}
     for recipe in UNTUNED, cl.BitGoesDown(global_epochs=0), "bit-goes-down-small":
