@@ -92,6 +92,44 @@ def test_keywords_shared_layers_and_weights_that_a_parent_reads(path):
     assert max(tensors.values()) == 500 * 32 * 2
 
 
+class Branching(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.branches = nn.ModuleList(cl.nn.BinaryLinear(8, 8, activations=True) for _ in range(3))
+
+    def forward(self, input):
+        return torch.cat([branch(input) for branch in self.branches], 1)
+
+
+def test_binary_layers_that_take_the_signs_of_one_input(path):
+    model = Branching()
+    cl.export_onnx(model, torch.randn(2, 8), path)
+    agrees(path, model, torch.randn(3, 8))
+
+
+def test_an_example_of_one_leaves_the_batch_of_attention_free(path):
+    small = cl.compress(
+        nn.TransformerEncoderLayer(32, 2, 64, batch_first=True), method=cl.Shared(4)
+    )
+    cl.export_onnx(small, torch.randn(1, 7, 32), path)
+    for batch in 1, 3:
+        agrees(path, small, torch.randn(batch, 7, 32))
+
+
+class Looping(Branching):
+    def forward(self, input):
+        return torch.stack([self.branches[0](row) for row in input])
+
+
+@pytest.mark.parametrize("batch", [1, 3])
+def test_a_batch_that_the_model_builds_in_is_fixed_in_the_file(batch, path):
+    model = Looping()
+    cl.export_onnx(model, torch.randn(batch, 8), path)
+    agrees(path, model, torch.randn(batch, 8))
+    with pytest.raises(Exception, match="invalid dimensions"):
+        run(path, torch.randn(4, 8))
+
+
 def test_half_precision(path):
     layer = cl.nn.CodebookLinear(64, 64).half()
     cl.export_onnx(layer, (torch.randn(2, 64).half(),), path)
