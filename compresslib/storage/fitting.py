@@ -12,6 +12,7 @@ from .describe import plain_options
 from .manifest import Manifest, dtype_named, qualified
 
 Twins = dict[nn.Module, CompressedLayer]
+_CALL_HOOKS = "_forward_", "_backward_", "_is_full_backward_hook"
 
 
 def _kind(dtype: torch.dtype) -> tuple[bool, bool]:
@@ -33,6 +34,10 @@ def _twins(manifest: Manifest, model: nn.Module) -> Twins:
         if (options := plain_options(kind.options_of(layer))) != spec.options:
             raise ValueError(f"{name!r} has {spec.options} in the file, and {options} in the model")
         twin = twins[layer] = twin_of(layer, spec.representation, spec.settings, "meta", None)
+        if isinstance(layer, CompressedLayer) or "weight" in layer._parameters:
+            # Without such a parameter a hook makes the weight, as pruning's does. The dicts are
+            # shared, so that their handles still work.
+            vars(twin).update({k: v for k, v in vars(layer).items() if k.startswith(_CALL_HOOKS)})
         if spec.weights != twin.rows * twin.columns:
             raise ValueError(f"{name!r} cannot have {spec.weights} weights")
         if isinstance(twin, Conv2dShell):

@@ -243,3 +243,13 @@ def test_a_full_disk_leaves_the_previous_file(small, path, monkeypatch):
         cl.save(copy.deepcopy(small).double(), path)
     assert path.read_bytes() == before
     assert list(path.parent.iterdir()) == [path]
+
+
+def test_a_skeletons_hooks_still_run(small, path):
+    skeleton, batch = convnet(), images(1)[0]
+    handle = skeleton[8].register_forward_hook(lambda layer, inputs, output: -output)
+    loaded = cl.load(path, skeleton)
+    assert isinstance(loaded[8], cl.nn.CodebookLinear)
+    assert torch.equal(loaded(batch), -small(batch))
+    handle.remove()
+    assert torch.equal(loaded(batch), small(batch))
