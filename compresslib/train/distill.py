@@ -19,12 +19,12 @@ from .held_out import hold_out as split
 from .identity import digest
 from .job import is_sharded, started, unwrapped
 from .keeper import Keeper
+from .loaders import length_of
 from .loop import Loop
-from .nudging import best_mode, is_near_its_teacher, nudging_adam
+from .nudging import is_near_its_teacher, nudging_adam, renew_norms
 from .optimizers import adam
 from .progress import Callback
 from .settings import History, Log, Settings, cosine
-from .statistics import Mode
 from .student import check_apart, narrow_dtype, trainable
 from .teaching import Teaching
 from .workdir import Folder, Workdir
@@ -63,9 +63,10 @@ def _train(
 ) -> History:
     nudged, world = is_near_its_teacher(student), workdir.world
     if settings.train_mode is None:
-        settings.train_mode = not nudged or best_mode(
-            student, keeper or Keeper(student, teaching.marks, feed.first, world)
-        )
+        settings.train_mode = not nudged
+        if nudged:
+            judge = keeper or Keeper(student, teaching.marks, feed.first, world)
+            renew_norms(student, teaching, feed, judge, world)
     settings.autocast = settings.autocast or narrow_dtype(student)
     if (optimizer := settings.optimizer) is None:
         unfreeze(student)
@@ -111,7 +112,7 @@ def distill(
     loss: DistillationLoss | None = None,
     logits: bool | None = None,
     hold_out: bool | Iterable[Any] = True,
-    train_mode: Mode | None = None,
+    train_mode: bool | None = None,
     steps: int | None = None,
     lr: float | None = None,
     weight_decay: float = 0.0,
@@ -142,8 +143,8 @@ def distill(
             unless there are `features`.
         hold_out: Set about a tenth of the data aside, and end with the weights that did best on
             it, which may be the first. Or batches to use for that; or False.
-        train_mode: The student's mode: True, False, or "norms" for BatchNorm alone. By default
-            True, but for a codebook model whichever of the other two starts better.
+        train_mode: Run the student in train mode. By default a codebook model stays in eval
+            mode, after its BatchNorm statistics are measured again if that helps.
         lr: By default 0.001, but for a codebook model rates that a line search finds.
         forward: `forward(model, batch)` returns the output of either model.
     """
@@ -166,9 +167,11 @@ def distill(
         evaluating(teacher),
         _plain_attention(),
     ):
+        streams = isinstance(batches, Iterator) or length_of(batches) is None
+        repeats = all(folder.world.gather(epochs > 1 or not streams))
         if hold_out is True:
             batches, held = split(batches, forward is None, folder.world)
-        feed = Feed(batches, folder)
+        feed = Feed(batches, folder, repeats)
         if not any(folder.world.gather(bool(feed.first))):
             raise ValueError("there are no batches to train on")
         needs_labels = alpha is not None and alpha < 1

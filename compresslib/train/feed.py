@@ -25,7 +25,8 @@ class Feed:
     own. They must start from the same random state.
     """
 
-    def __init__(self, batches: Iterable[Any], workdir: Workdir) -> None:
+    def __init__(self, batches: Iterable[Any], workdir: Workdir, repeats: bool = True) -> None:
+        self.repeats = repeats  # whether a pass can be had again
         self._batches = self._own = batches
         self._world, self._kept = workdir.world, workdir.kept
         self.length = length_of(batches)  # of a pass, over all processes

@@ -17,12 +17,20 @@ from torch.optim import Optimizer
 
 from ..nn.binary import BinaryLayer
 from ..nn.codebook import CodebookLayer
-from .batches import evaluating, samples_in
+from .batches import evaluating, modes_kept, samples_in
+from .feed import Feed
 from .keeper import Keeper
 from .optimizers import adam
 from .randomness import randomness_kept
 from .settings import Settings
-from .statistics import Mode, batch_statistics, has_norms, set_mode
+from .statistics import (
+    SavedStatistics,
+    batch_statistics,
+    has_norms,
+    pool_norms,
+    set_mode,
+    settle_norms,
+)
 from .world import World
 
 # Rates are powers of two, as shares of each tensor's size.
@@ -36,11 +44,21 @@ def is_near_its_teacher(student: nn.Module) -> bool:
     return not has_binary and any(issubclass(kind, CodebookLayer) for kind in kinds)
 
 
-def best_mode(student: nn.Module, judge: Keeper) -> Mode:
-    """Eval mode like the teacher, but for BatchNorm if a batch's own statistics do better."""
-    if has_norms(student) and judge.measure(by_batch=True)[0] < judge.first_loss:
-        return "norms"
-    return False
+def renew_norms(
+    student: nn.Module, run: Callable[[Any], Any], feed: Feed, judge: Keeper, world: World
+) -> None:
+    """Measure BatchNorm's statistics again, if that helps. Clustering without data spoils them."""
+    if not (has_norms(student) and judge.measure(by_batch=True)[0] < judge.first_loss):
+        return
+    before = SavedStatistics(student)
+    with modes_kept(student):
+        batches = feed if feed.repeats else feed.first
+        settle_norms(student.train(), (batch for batch in batches if samples_in(batch) > 1), run)
+        pool_norms(student, world)
+    if feed.repeats:
+        feed.end_pass()
+    if not judge.measure()[0] < judge.first_loss:
+        before.restore()
 
 
 def _size(parameter: Tensor) -> float:

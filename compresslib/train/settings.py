@@ -13,7 +13,6 @@ from ..nn.binary import BinaryLayer
 from .batches import each_batch, replayable
 from .optimizers import has_scheduler
 from .progress import Callback
-from .statistics import Mode
 from .workdir import Folder
 
 Log = Callable[[dict[str, float]], None]
@@ -45,7 +44,7 @@ class Settings:
     accumulate: int = 1
     autocast: torch.dtype | None = None
     warm_up: int = 1  # steps
-    train_mode: Mode | None = True
+    train_mode: bool | None = True
     settle_norms: bool | None = False
     progress: Callback | bool | None = None
     log: Log | None = None
@@ -71,8 +70,6 @@ class Settings:
             raise TypeError(f"optimizer must be a torch optimizer, not {self.optimizer!r}")
         if self.autocast not in (None, torch.bfloat16, torch.float16):
             raise ValueError(f"autocast must be None, bfloat16 or float16, not {self.autocast!r}")
-        if not (self.train_mode in (None, "norms") or isinstance(self.train_mode, bool)):
-            raise ValueError(f"train_mode must be True, False or 'norms', not {self.train_mode!r}")
         for name in "schedule", "log", "after_epoch":
             if not (callable(value := getattr(self, name)) or value is None):
                 raise TypeError(f"{name} must be a function or None, not {value!r}")

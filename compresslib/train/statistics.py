@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from itertools import islice
-from typing import Any, Literal
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,7 +14,6 @@ from .batches import evaluating, modes_kept, samples_in
 from .world import World
 
 _MOST_BATCHES = 100
-Mode = bool | Literal["norms"]  # train, eval, or eval but for BatchNorm
 
 
 def _tracking(model: nn.Module) -> list[_BatchNorm]:
@@ -25,12 +24,11 @@ def has_norms(model: nn.Module) -> bool:
     return bool(_tracking(model))
 
 
-def set_mode(model: nn.Module, mode: Mode) -> None:
-    """For training."""
-    model.train(mode is True)
-    for module in model.modules() if mode is not True else ():
-        # cuDNN's recurrent layers have no backward pass in eval mode.
-        if isinstance(module, nn.RNNBase) or (mode and isinstance(module, _BatchNorm)):
+def set_mode(model: nn.Module, training: bool) -> None:
+    """Before a backward pass, which cuDNN's recurrent layers do not have in eval mode."""
+    model.train(training)
+    for module in model.modules():
+        if isinstance(module, nn.RNNBase):
             module.train()
 
 

@@ -71,6 +71,7 @@ def program(job, source):
         model = cl.binarize(model, stochastic=True)
     if job == "codebook":
         model = cl.compress(teacher, method=cl.PQ(4, 4))
+        model[1].running_mean += 3  # so that they are measured again
 
     def call(**options):
         options = {"epochs": 3, "accumulate": 2} | options
