@@ -58,12 +58,12 @@ def test_training_is_that_of_one_process_that_accumulates(ranks):
     for shard in "same", "uneven":
         assert_close(ranks[0]["fit", shard], ranks[0]["alone"])
     assert_close(ranks[0]["wrapped"], ranks[0]["alone"])
-    assert_close(ranks[0]["fit", "one empty"], runpy.run_path(WORKER)["fitted"]("same"))
+    assert_close(ranks[0]["fit", "one empty"], runpy.run_path(str(WORKER))["fitted"]("same"))
 
 
 @pytest.mark.parametrize("shard", SHARDS)
 def test_calibration_sees_every_sample_once(ranks, shard):
-    alone = runpy.run_path(WORKER)["compressed"]("same", method=cl.PQ(4, 16))[1]
+    alone = runpy.run_path(str(WORKER))["compressed"]("same", method=cl.PQ(4, 16))[1]
     for job in "method", "size", "recipe":
         report = ranks[0][job, shard][1]
         assert report["samples"] == report["samples_offered"] == 200
