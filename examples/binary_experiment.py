@@ -20,6 +20,17 @@ VARIANTS = {
 }
 
 
+def add_run_options(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--validate",
+        type=int,
+        metavar="N",
+        help="hold out the last N training images, and score on them in place of the test set",
+    )
+    parser.add_argument("--float32", action="store_true", help="for processors without bfloat16")
+    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+
+
 def arguments(description: str, **defaults: object) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=description, formatter_class=argparse.RawDescriptionHelpFormatter
@@ -29,14 +40,7 @@ def arguments(description: str, **defaults: object) -> argparse.Namespace:
     for name in "width", "epochs", "batch", "seed":
         parser.add_argument(f"--{name}", type=int, help="default: %(default)s")
     parser.add_argument("--lr", type=float, help="default: %(default)s")
-    parser.add_argument(
-        "--validate",
-        type=int,
-        metavar="N",
-        help="hold out the last N training images, and score on them in place of the test set",
-    )
-    parser.add_argument("--float32", action="store_true", help="for processors without bfloat16")
-    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    add_run_options(parser)
     parser.add_argument("--output", type=Path, default=Path(), help="folder for the models")
     parser.set_defaults(seed=0, **defaults)
     return parser.parse_args()

@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import torch
+from binary_experiment import add_run_options
 from binary_mnist import read
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -47,14 +48,7 @@ def arguments() -> argparse.Namespace:
     parser.add_argument("--widths", type=int, nargs=2, default=(1200, 800), help="teacher, student")
     parser.add_argument("--temperature", type=float, default=20)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument(
-        "--validate",
-        type=int,
-        metavar="N",
-        help="hold out the last N training images, and score on them in place of the test set",
-    )
-    parser.add_argument("--float32", action="store_true", help="for processors without bfloat16")
-    parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+    add_run_options(parser)
     return parser.parse_args()
 
 

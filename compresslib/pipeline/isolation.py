@@ -6,6 +6,8 @@ from contextlib import ExitStack, contextmanager
 
 import torch
 
+from ..train.batches import plain_attention
+
 
 @contextmanager
 def neutral_modes(device: torch.device) -> Iterator[None]:
@@ -26,9 +28,7 @@ def isolated(device: torch.device, seed: int) -> Iterator[None]:
         for flag, value in ("benchmark", False), ("deterministic", True):
             stack.callback(setattr, cudnn, flag, getattr(cudnn, flag))
             setattr(cudnn, flag, value)
-        attention = torch.backends.mha
-        stack.callback(attention.set_fastpath_enabled, attention.get_fastpath_enabled())
-        attention.set_fastpath_enabled(False)
+        stack.enter_context(plain_attention())
         if "torch._dynamo" in sys.modules:  # slow to import, and without it nothing is compiled
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         yield

@@ -89,11 +89,6 @@ def find_layers(model: nn.Module) -> list[Layer]:
     return layers
 
 
-def input_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-    tensor: Tensor = args[0] if args else kwargs["input"]
-    return tensor
-
-
 def _padded(conv: nn.Conv2d, inputs: Tensor) -> Tensor:
     edges, mode = edge_padding(conv), conv.padding_mode.replace("zeros", "constant")
     return F.pad(inputs, edges, mode) if any(edges) else inputs

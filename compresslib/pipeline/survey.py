@@ -11,9 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from ..train.batches import Forward, is_plain, map_tensors, tensors_in
+from ..train.batches import Forward, input_of, is_plain, map_tensors, tensors_in
 from .batches import size_of
-from .layers import input_of
 
 BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d)
 

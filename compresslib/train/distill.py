@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
@@ -13,7 +12,7 @@ from torch.optim import Optimizer
 from ..nn.binary import unfreeze
 from ..nn.distillation import DistillationLoss
 from ..nn.notes import freeze
-from .batches import Forward, copy_of, each_batch, evaluating
+from .batches import Forward, copy_of, each_batch, evaluating, plain_attention
 from .feed import Feed
 from .held_out import hold_out as split
 from .identity import digest
@@ -28,17 +27,6 @@ from .settings import History, Log, Settings, cosine
 from .student import check_apart, narrow_dtype, trainable
 from .teaching import Teaching
 from .workdir import Folder, Workdir
-
-
-@contextmanager
-def _plain_attention() -> Iterator[None]:
-    """The fused path would give the teacher alone zeros at padded positions."""
-    enabled = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
-    try:
-        yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(enabled)
 
 
 def _loss_from(loss: Any, temperature: Any, alpha: Any, features: Any) -> DistillationLoss:
@@ -165,7 +153,7 @@ def distill(
         loss.watching(student, teacher),
         started("distill", student, batches, settings, facts | lesson, group) as folder,
         evaluating(teacher),
-        _plain_attention(),
+        plain_attention(),
     ):
         streams = isinstance(batches, Iterator) or length_of(batches) is None
         repeats = all(folder.world.gather(epochs > 1 or not streams))

@@ -8,17 +8,13 @@ import torch
 from torch import Tensor, nn
 
 from ..nn.distillation import is_linear
-from .batches import main_outputs
+from .batches import input_of, main_outputs
 
 FEWEST_CLASSES = 8192
 
 
 class _Reached(BaseException):
     """Not an Exception, so that no model catches it."""
-
-
-def _input_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    return (*args, *kwargs.values())[0]
 
 
 def widest_head(model: Any) -> tuple[str, Any] | None:
@@ -34,7 +30,7 @@ def ends_with(head: nn.Module, run: Callable[[], Any]) -> bool:
     """Whether the model's logits are the head's output, untouched."""
     inputs: list[Tensor] = []
     with head.register_forward_pre_hook(
-        lambda _, args, kwargs: inputs.append(_input_of(args, kwargs)), with_kwargs=True
+        lambda _, args, kwargs: inputs.append(input_of(args, kwargs)), with_kwargs=True
     ):
         logits = main_outputs(run())
     if len(inputs) != 1 or len(logits) != 1:
@@ -46,7 +42,7 @@ def input_to(head: nn.Module, run: Callable[[], Any]) -> Tensor:
     inputs: list[Tensor] = []
 
     def stop(_: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        inputs.append(_input_of(args, kwargs))
+        inputs.append(input_of(args, kwargs))
         raise _Reached
 
     with head.register_forward_pre_hook(stop, with_kwargs=True), suppress(_Reached):

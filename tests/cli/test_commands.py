@@ -10,14 +10,13 @@ from PIL import Image
 from safetensors.torch import save_file
 
 import compresslib as cl
-from compresslib.cli import doctor, main
+from compresslib.cli import doctor
 
 FACTORY = "models:convnet --weights weights.pt --image-size 10 --mean .5,.5,.5 --std .2,.2,.2"
 
 
 @pytest.fixture
-def command(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
+def command(command):
     torch.save({"state_dict": trained_convnet().state_dict(), "epoch": 3}, "weights.pt")
     for folder in "photos", "val":
         for index in range(60):
@@ -25,15 +24,7 @@ def command(tmp_path, monkeypatch, capsys):
             pixels[..., index % 3] += 127
             Path(folder, str(index % 3)).mkdir(parents=True, exist_ok=True)
             Image.fromarray(pixels.numpy()).save(f"{folder}/{index % 3}/{index}.png")
-
-    def run(line, status=0):
-        with pytest.raises(SystemExit) as ending:
-            main(line.split())
-        printed = capsys.readouterr()
-        assert ending.value.code == status, printed
-        return printed.err if status else printed.out
-
-    return run
+    return command
 
 
 def test_compress_inspect_and_evaluate_a_factory(command):

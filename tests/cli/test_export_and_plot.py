@@ -11,22 +11,12 @@ from PIL import Image
 from safetensors.torch import load_file
 
 import compresslib as cl
-from compresslib.cli import main
 
 
 @pytest.fixture
-def command(tmp_path, monkeypatch, capsys):
-    monkeypatch.chdir(tmp_path)
+def command(command):
     cl.save(cl.compress(trained_convnet(), method=cl.Shared(5)), "small.safetensors")
-
-    def run(line, status=0):
-        with pytest.raises(SystemExit) as ending:
-            main(line.split())
-        printed = capsys.readouterr()
-        assert ending.value.code == status, printed
-        return printed.err if status else printed.out
-
-    return run
+    return command
 
 
 def test_export_a_named_architecture(command):
