@@ -1,18 +1,32 @@
-"""`fit` beside a hand-written loop, and a binary layer's training step beside plain PyTorch's."""
+"""`fit` and `distill` beside hand-written loops, and a binary layer's step beside PyTorch's."""
 
 import copy
+import warnings
 from collections.abc import Iterator
 from functools import partial
 
 import torch
-from harness import OURS, Row, main, race
+from distillation import torch_kl
+from harness import OURS, ROUNDS, Call, Row, main, race
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.utils.data import DataLoader
 
 import compresslib as cl
 
+# Batch size, width and steps. On a GPU the first is bound by Python and the second by its kernels.
+PERCEPTRONS = {
+    "cpu": [(32, 64, 200), (100, 256, 60), (200, 800, 10)],
+    "cuda": [(32, 64, 100), (1024, 2048, 60)],
+}
 
-def bare_loop(model: nn.Module, batches: list[tuple[Tensor, Tensor]]) -> None:
+
+def perceptron(width: int, device: str) -> nn.Module:
+    layers = nn.Linear(784, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU()
+    return nn.Sequential(*layers, nn.Linear(width, 10)).to(device)
+
+
+def bare_fit(model: nn.Module, batches: list[tuple[Tensor, Tensor]]) -> None:
     optimizer = torch.optim.Adam(model.parameters(), fused=True)
     for inputs, labels in batches:
         optimizer.zero_grad()
@@ -20,19 +34,66 @@ def bare_loop(model: nn.Module, batches: list[tuple[Tensor, Tensor]]) -> None:
         optimizer.step()
 
 
-def loops(device: str) -> Iterator[Row]:
-    for size, width, steps in (32, 64, 100), (100, 256, 30), (200, 1024, 6):
-        layers = nn.Linear(784, width), nn.ReLU(), nn.Linear(width, width), nn.ReLU()
-        model = nn.Sequential(*layers, nn.Linear(width, 10)).to(device)
-        batches = [
-            (torch.randn(size, 784, device=device), torch.randint(10, (size,), device=device))
-            for _ in range(steps)
-        ]
+def bare_distill(student: nn.Module, teacher: nn.Module, batches, epochs: int, kl) -> None:
+    optimizer = torch.optim.Adam(student.parameters(), 1e-4, fused=True)
+    for _ in range(epochs):
+        for batch in batches:
+            with torch.no_grad():
+                targets = teacher(batch)
+            optimizer.zero_grad()
+            kl(student(batch), targets).backward()
+            optimizer.step()
+
+
+def waits_for_gpu(call: Call) -> int:
+    with warnings.catch_warnings(record=True, action="always") as caught:
+        torch.cuda.set_sync_debug_mode("warn")
+        call()
+        torch.cuda.set_sync_debug_mode("default")
+    return sum("called a synchronizing" in str(warning.message) for warning in caught)
+
+
+def race_loops(case: str, entrants: dict[str, Call], device: str, steps: int) -> Row:
+    row = race(case, entrants, device, steps, rounds=5 if device == "cuda" else ROUNDS)
+    if device == "cuda":
+        row |= {"steps": steps, "waits": waits_for_gpu(entrants[OURS])}
+        print(f"    the host waits {row['waits']} times in {steps} steps")
+    return row
+
+
+def fits(device: str) -> Iterator[Row]:
+    for size, width, steps in PERCEPTRONS[device]:
+        model, inputs = perceptron(width, device), torch.randn(steps, size, 784, device=device)
+        batches = list(zip(inputs, torch.randint(10, (steps, size), device=device), strict=True))
         entrants = {
             OURS: partial(cl.fit, copy.deepcopy(model), batches),
-            "bare loop": partial(bare_loop, model, batches),
+            "bare loop": partial(bare_fit, model, batches),
         }
-        yield race(f"fit, batch {size}, 784-{width}-{width}-10", entrants, device, per=steps)
+        yield race_loops(f"fit, batch {size}, width {width}", entrants, device, steps)
+
+
+def distillations(device: str) -> Iterator[Row]:
+    for size, width, steps in PERCEPTRONS[device]:
+        teacher, student = perceptron(width * 3 // 2, device), perceptron(width, device)
+        stored = list(torch.randn(steps, size, 784, device=device))
+        # A loader hides that its batches repeat, so the teacher runs as often as in the bare loop.
+        cases = [
+            ("same work", DataLoader(stored, None), 1, {"hold_out": False, "logits": True}),
+            ("defaults, a loader", DataLoader(stored, None), 1, {}),
+            ("defaults, a list, 3 epochs", stored, 3, {}),
+        ]
+        for name, batches, epochs, options in cases[: 2 if device == "cuda" else None]:
+            bare = partial(bare_distill, epochs=epochs)
+            entrants = {
+                who: partial(run, copy.deepcopy(student), teacher, batches)
+                for who, run in {
+                    OURS: partial(cl.distill, epochs=epochs, lr=1e-4, **options),
+                    "bare loop": partial(bare, kl=torch_kl),
+                    "bare loop, our KL": partial(bare, kl=cl.ops.distill_kl),
+                }.items()
+            }
+            case = f"distill, batch {size}, width {width}, {name}"
+            yield race_loops(case, entrants, device, steps * epochs)
 
 
 def signs(values: Tensor) -> Tensor:
@@ -81,7 +142,8 @@ def steps(device: str) -> Iterator[Row]:
 
 
 def run(device: str) -> Iterator[Row]:
-    yield from loops(device)
+    yield from fits(device)
+    yield from distillations(device)
     yield from steps(device)
 
 

@@ -28,6 +28,12 @@ def _split_at(logits: Tensor, target: Tensor, temperature: float) -> tuple[Tenso
     return torch.cat([logits.gather(-1, target), rest], -1), others
 
 
+def _rows(values: Tensor, positions: tuple[int, ...], places: Tensor | None) -> Tensor:
+    """One for each position, or for those at `places`."""
+    rows = values.reshape(math.prod(positions), *values.shape[len(positions) :])
+    return rows if places is None else rows[places.to(rows.device)]
+
+
 def _reduced(losses: Tensor, mask: Tensor | None, reduction: str) -> Tensor:
     """Of one loss for each position, which is zero outside the mask."""
     if reduction != "mean":
@@ -189,9 +195,9 @@ class DistillationLoss(nn.Module):
             )
         mask = self._counted(shape, labels, mask)
         # Positions that do not count are dropped before they cost a product.
-        kept = torch.ones(shape[:-1], dtype=torch.bool) if mask is None else mask
-        student, teacher = student[kept], teacher.detach()[kept.to(teacher.device)]
-        labels = None if labels is None else labels[kept]
+        places = None if mask is None else mask.flatten().nonzero()[:, 0]
+        student, teacher = (_rows(t, shape[:-1], places) for t in (student, teacher.detach()))
+        labels = None if labels is None else _rows(labels, shape[:-1], places)
         with torch.no_grad():
             teacher, weight, bias = in_working_precision(teacher, theirs.weight, theirs.bias)
 

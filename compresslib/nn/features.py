@@ -22,9 +22,16 @@ def _module_named(model: nn.Module, name: str, role: str) -> nn.Module:
     return modules[name]
 
 
+def _centred(values: Tensor, counted: Tensor | None) -> Tensor:
+    """As (positions, channels). Positions that do not count are zero, and stay so."""
+    rows = values.flatten(0, -2)
+    if counted is None:
+        return rows - rows.mean(0)
+    return (rows - rows.sum(0) / counted.sum().clamp(min=1)).where(counted.reshape(-1, 1), 0)
+
+
 def _misalignment(student: Tensor, teacher: Tensor) -> Tensor:
-    """One minus the linear centred kernel alignment of two (positions, channels) matrices."""
-    student, teacher = (rows - rows.mean(0) for rows in (student, teacher))
+    """One minus the linear kernel alignment of two centred matrices."""
     student, teacher = (rows / (rows.norm() + _TINY) for rows in (student, teacher))
     norms = (student.T @ student).norm() * (teacher.T @ teacher).norm()
     return 1 - (student.T @ teacher).square().sum() / (norms + _TINY)
@@ -47,12 +54,15 @@ def distance(student: Tensor, teacher: Tensor, mask: Tensor | None = None) -> Te
         raise ValueError(f"features of shapes {shapes} differ in more than their width")
     if widths:
         student, teacher = (values.movedim(widths[0], -1) for values in (student, teacher))
+    counted = None
     if mask is not None and mask.shape == student.shape[:-1]:
-        student, teacher = student[mask.bool()], teacher[mask.bool()]
+        # Zeroed, since the host would have to wait for an accelerator to pick the others out.
+        counted = mask.to(student.device, torch.bool)[..., None]
+        student, teacher = student.where(counted, 0), teacher.where(counted, 0)
     if not widths:
         return (student - teacher).square().sum() / (teacher.square().sum() + _TINY)
     with torch.autocast(student.device.type, enabled=False):
-        return _misalignment(student.flatten(0, -2), teacher.flatten(0, -2))
+        return _misalignment(_centred(student, counted), _centred(teacher, counted))
 
 
 class Features:

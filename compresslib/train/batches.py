@@ -3,7 +3,7 @@
 import copy
 import inspect
 from collections import UserDict
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import partial
 from typing import Any
@@ -121,10 +121,28 @@ def device_of(model: nn.Module) -> torch.device:
     return next((tensor.device for tensor in model.parameters()), torch.device("cpu"))
 
 
+def moved(value: Any, device: torch.device) -> Any:
+    """Its tensors on `device`. A plain `to` would wait until a GPU has ended the last step."""
+    if not isinstance(value, Tensor):
+        return map_tensors(partial(moved, device=device), value)
+    if value.device == device:
+        return value
+    queued = value.is_cpu and device.type == "cuda" and is_plain(value)
+    if queued and value.is_pinned():  # which is read later, when a loader may have reused it
+        value = torch.empty_like(value, pin_memory=True).copy_(value)
+    return value.to(device, non_blocking=queued)
+
+
+def numbers(values: Sequence[Any]) -> list[float]:
+    """Of floats or of one-element tensors, for all of which the host waits only once."""
+    if len(values) > 1 and isinstance(values[0], Tensor):
+        return torch.hstack(tuple(values)).flatten().tolist()
+    return list(map(float, values))
+
+
 def call(model: nn.Module, inputs: Any, device: torch.device) -> Any:
-    if isinstance(inputs, Tensor):
-        return model(inputs.to(device))
-    return model(**map_tensors(lambda tensor: tensor.to(device), inputs))
+    inputs = moved(inputs, device)
+    return model(inputs) if isinstance(inputs, Tensor) else model(**inputs)
 
 
 def default_forward(model: nn.Module, batch: Any) -> Any:

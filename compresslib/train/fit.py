@@ -17,7 +17,7 @@ from .batches import (
     inputs_of,
     labels_of,
     main_outputs,
-    map_tensors,
+    moved,
     own_loss,
     takes,
 )
@@ -37,13 +37,13 @@ def _are_probabilities(labels: Tensor) -> bool:
     return bool((labels >= 0).all() & ((labels.sum(-1) - 1).abs() < 0.02).all())
 
 
-def _cross_entropy(output: Any, labels: Tensor) -> Tensor:
+def _cross_entropy(output: Any, labels: Tensor, trusted: bool) -> Tensor:
     found = [output] if isinstance(output, Tensor) else main_outputs(output)
     if not found or found[0].dim() < 2 or (logits := classes_last(found[0])).shape[-1] < 2:
         raise ValueError("the model's output has no classes, so pass loss=, such as F.mse_loss")
     if labels.is_floating_point():
         labels = classes_last(labels)
-        fits = labels.shape == logits.shape and _are_probabilities(labels)
+        fits = labels.shape == logits.shape and (trusted or _are_probabilities(labels))
     else:
         fits = labels.shape == logits.shape[:-1]
     if not fits:
@@ -51,6 +51,7 @@ def _cross_entropy(output: Any, labels: Tensor) -> Tensor:
             f"labels of shape {tuple(labels.shape)} are neither classes nor probabilities for an "
             f"output of shape {tuple(found[0].shape)}; for other targets pass loss="
         )
+    labels = moved(labels, logits.device)
     if logits.dim() > 2:
         logits, labels = logits.flatten(0, -2), labels.flatten(0, logits.dim() - 2)
     return F.cross_entropy(logits, labels if labels.is_floating_point() else labels.long())
@@ -61,7 +62,7 @@ class _Supervised:
 
     def __init__(self, model: nn.Module, loss: Criterion | None, forward: Forward | None) -> None:
         self._model, self._loss, self._forward = model, loss, forward
-        self._device = device_of(model)
+        self._device, self._has_run = device_of(model), False
 
     @cached_property
     def _passes_labels(self) -> bool:
@@ -84,8 +85,11 @@ class _Supervised:
                 "fit needs labels, and must know which they are: give (input, label) pairs, dicts "
                 "with 'labels', or a forward that returns the loss"
             )
-        labels = map_tensors(lambda tensor: tensor.to(self._device), labels)
-        return (self._loss or _cross_entropy)(output, labels)
+        if self._loss:
+            return self._loss(output, moved(labels, self._device))
+        # Reading an accelerator's labels makes the host wait, so the first stand for all.
+        trusted, self._has_run = self._has_run and not labels.is_cpu, True
+        return _cross_entropy(output, labels, trusted)
 
 
 def fit(

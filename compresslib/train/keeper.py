@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .batches import copy_of, evaluating, samples_in
+from .batches import copy_of, evaluating, numbers, samples_in
 from .identity import digest
 from .randomness import randomness_kept
 from .settings import History
@@ -40,13 +40,17 @@ class Keeper:
     @torch.no_grad()
     def measure(self, by_batch: bool = False) -> list[float]:
         """In eval mode; `by_batch`, with each batch's own statistics in BatchNorm."""
-        found, device = [(1, [math.inf])], self._world.device
+        found, device = [(1, (math.inf,))], self._world.device
         with evaluating(self._model), randomness_kept(None, device), ExitStack() as how:
             how.enter_context(torch.autocast(device.type, self._precision, bool(self._precision)))
             if by_batch:
                 how.enter_context(batch_statistics(self._model))
                 how.enter_context(suppress(ValueError))  # one value has no variance
-            found = [(samples_in(b), list(map(float, self._marks(b)))) for b in self.batches]
+            each = [self._marks(batch) for batch in self.batches]
+            columns = map(numbers, zip(*each, strict=False))
+            found = list(
+                zip(map(samples_in, self.batches), zip(*columns, strict=True), strict=True)
+            )
         if not (found := list(chain(*self._world.gather(found)))):
             raise ValueError("there are no batches to judge the student on")
         total = max(1, sum(size for size, _ in found))

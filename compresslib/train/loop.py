@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..nn.binary import BinaryLayer
-from .batches import device_of, modes_kept, samples_in
+from .batches import device_of, modes_kept, numbers, samples_in
 from .feed import Feed
 from .gradients import GradientPool
 from .keeper import Keeper
-from .optimizers import has_scheduler
+from .optimizers import has_scheduler, stepper
 from .progress import RESUMING, Callback, reporting
 from .randomness import randomness_kept
 from .settings import History, Settings, cosine
@@ -53,7 +53,7 @@ class Loop:
     ) -> None:
         self._model, self._loss, self._optimizer = model, loss, optimizer
         self._settings, self._workdir, self._keeper = settings, workdir, keeper
-        groups = optimizer.param_groups
+        groups, self._update = optimizer.param_groups, stepper(optimizer)
         held = [parameter for group in groups for parameter in group["params"]]
         trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
         if set(trained).isdisjoint(held):
@@ -182,7 +182,7 @@ class Loop:
             self._scaler.step(self._optimizer)
             self._scaler.update()
         else:
-            self._optimizer.step()
+            self._update()
         self._drop_gradients()
         self._steps, self._seen = self._steps + 1, self._seen + count
         if settings.log:
@@ -195,7 +195,7 @@ class Loop:
             parameter.grad = None
 
     def _read_losses(self) -> None:
-        for loss in map(float, self._unread):
+        for loss in numbers(self._unread):
             if not math.isfinite(loss):
                 self._statistics.restore()
                 raise FloatingPointError(

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from .batches import Forward, call, copy_of, device_of, inputs_of, takes
+from .batches import Forward, call, copy_of, device_of, inputs_of, moved, takes
 from .heads import input_to
 
 
@@ -31,8 +31,9 @@ class Runner:
         mode, weight = self.model.training, self._weight
         dtype = weight.dtype if weight is not None and inputs.is_floating_point() else inputs.dtype
         copies = self._works_in_place.get(mode, True) or inputs.is_inference()
-        if copies or inputs.dtype != dtype or inputs.device != self.device:
-            inputs = inputs.to(self.device, dtype, copy=True)
+        inputs = moved(inputs, self.device)
+        if copies or inputs.dtype != dtype:
+            inputs = inputs.to(dtype, copy=True)
         version, output = inputs._version, self.model(inputs)
         self._works_in_place[mode] = self._works_in_place.get(mode) or inputs._version != version
         return output

@@ -10,7 +10,16 @@ from torch.nn import functional as F
 
 from ..nn.distillation import DistillationLoss
 from ..nn.features import distance
-from .batches import Forward, evaluating, labels_of, main_outputs, named_logits, takes, tensors_in
+from .batches import (
+    Forward,
+    evaluating,
+    labels_of,
+    main_outputs,
+    moved,
+    named_logits,
+    takes,
+    tensors_in,
+)
 from .heads import FEWEST_CLASSES
 from .probing import final_head, shifts_labels
 from .randomness import randomness_kept
@@ -91,7 +100,7 @@ class Teaching:
             self._guess_kind(output)
         targets = [output] if isinstance(output, Tensor) else main_outputs(output)
         if self._teacher.device != self._student.device:
-            targets = [target.to(self._student.device) for target in targets]
+            targets = moved(targets, self._student.device)
         if versions is not None:
             self._room -= sum(target.untyped_storage().nbytes() for target in targets)
             if self._room >= 0:
@@ -125,12 +134,12 @@ class Teaching:
             return None  # they could only mark padding, and these do not
         if self._shifts_labels:
             labels = F.pad(labels[:, 1:], (0, 1), value=self._loss.ignore_index)
-        return labels.to(self._student.device)
+        return moved(labels, self._student.device)
 
     def _mask(self, batch: Any) -> Tensor | None:
         inputs = batch[0] if isinstance(batch, tuple | list) and batch else batch
         mask = inputs.get(self._mask_name) if isinstance(inputs, Mapping) else None
-        return mask.to(self._student.device) != 0 if isinstance(mask, Tensor) else None
+        return moved(mask, self._student.device) != 0 if isinstance(mask, Tensor) else None
 
     def _outputs(self, batch: Any) -> tuple[Any, list[Tensor]]:
         if not self._prepared:
@@ -178,7 +187,7 @@ class Teaching:
         if head is None:
             found = loss.of_logits(ours[0], theirs[0], labels, counted)
         else:
-            hidden = theirs[0].to(self._teacher.device)
+            hidden = moved(theirs[0], self._teacher.device)
             found = loss.of_heads(ours[0], head, hidden, self._teacher.head, labels, counted)
         return loss.plus_features(found, mask) if features else found
 

@@ -9,6 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 import compresslib as cl
 from compresslib.nn import DistillationLoss, head
+from compresslib.nn.features import distance
 
 
 def plain(student, teacher, labels, temperature, alpha, reverse, standardize, decoupled):
@@ -170,6 +171,15 @@ def test_other_widths_and_sizes_match_up_to_a_rotation():
     teacher.weight.data = 3 * torch.linalg.qr(torch.randn(9, 4)).Q @ student.weight.data
     assert between(student, teacher, x).abs() < 1e-5
     assert 0 < between(convolutions(4, 2), convolutions(6), torch.randn(2, 3, 12, 12)) < 1
+
+
+@pytest.mark.parametrize("width", [4, 9])
+def test_features_at_masked_positions_do_not_count(width):
+    student, teacher, mask = torch.randn(3, 7, 4), torch.randn(3, 7, width), torch.rand(3, 7) > 0.3
+    student[~mask] = teacher[~mask] = torch.nan
+    student.requires_grad_()
+    values = distance(student, teacher, mask), distance(student[mask], teacher[mask])
+    assert_close(*((value, *torch.autograd.grad(value, student)) for value in values))
 
 
 @given(OPTIONS, st.booleans(), st.booleans())
