@@ -4,8 +4,8 @@ import sys
 
 import typer
 
+from ..train.progress import say
 from .compress import compress
-from .display import say
 from .distill import distill
 from .doctor import doctor
 from .evaluate import evaluate

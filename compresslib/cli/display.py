@@ -1,13 +1,10 @@
-"""Results go to standard output; progress and messages to standard error."""
+"""Prints results, which alone go to standard output."""
 
 import json
 
 from rich.console import Console
 
 from ..pipeline.tables import Printable
-from ..train.progress import progress_bar, say
-
-__all__ = ["progress_bar", "say", "show"]
 
 
 def show(*results: Printable, as_json: bool) -> None:

@@ -13,8 +13,8 @@ from torch import nn
 from ..storage import container
 from ..storage.files import load
 from ..train.distill import distill as train
+from ..train.progress import say
 from ..train.world import is_leader
-from .display import say
 from .evaluate import evaluation_beside
 from .images import BATCH, Preprocessing, find_images, training_loader
 from .models import check_made_from, open_dense, unnamed_dense

@@ -12,7 +12,8 @@ from torch import nn
 from ..pipeline.compare import Comparison, compare
 from ..storage import container
 from ..storage.files import load
-from .display import progress_bar, say, show
+from ..train.progress import progress_bar, say
+from .display import show
 from .images import Preprocessing, check_image, image_batches
 from .labels import Classes, labelled_images
 from .models import check_made_from, open_dense, unnamed_dense

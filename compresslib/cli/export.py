@@ -11,7 +11,7 @@ from ..storage import container
 from ..storage.dense_export import export_dense
 from ..storage.files import load
 from ..storage.onnx_export import export_onnx
-from .display import say
+from ..train.progress import say
 from .models import is_published, open_model, open_published
 
 

@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from ..storage.architectures import require
 from ..train.batches import main_outputs
-from .display import say
+from ..train.progress import say
 
 SUFFIXES = {
     ".jpg",

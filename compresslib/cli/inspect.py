@@ -7,7 +7,8 @@ import typer
 
 from ..pipeline.report import report_of
 from ..storage import container
-from .display import say, show
+from ..train.progress import say
+from .display import show
 from .options import AsJson
 from .plot import plot_report
 

@@ -10,7 +10,7 @@ import torch
 import typer
 
 from ..storage.architectures import Facts
-from .display import say
+from ..train.progress import say
 from .images import Preprocessing
 
 Weights = Annotated[Path | None, typer.Option(help="A state dict for the dense model.")]

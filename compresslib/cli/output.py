@@ -7,8 +7,9 @@ from torch import nn
 
 from ..pipeline.report import report
 from ..storage.files import save
+from ..train.progress import say
 from ..train.world import is_leader
-from .display import say, show
+from .display import show
 from .evaluate import Evaluation, check_drop
 
 
