@@ -44,6 +44,11 @@ def run(device: str) -> Iterator[Row]:
         "8 bits, steep power law": (8, power_law(8, 2)),
         "11 bits, power law": (11, power_law(11, 1)),
         "15 bits, power law": (15, power_law(15, 1)),
+        "15 bits, steeper, shuffled": (15, steep := power_law(15, 1.4)),
+        "15 bits, steeper, in order of use": (
+            15,
+            huffman.order_of_use(steep, 1 << 15).argsort()[steep],
+        ),
     }
     for case, (bits, indices) in cases.items():
         group = huffman.smallest_packing(indices, bits).group

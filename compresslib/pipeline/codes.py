@@ -1,6 +1,7 @@
 """Finds one layer's codes, and says how many bytes they take once they are Huffman-coded."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 from torch import Generator, Tensor
@@ -10,7 +11,7 @@ from ..quantize.objective import Objective
 from ..quantize.pq import Quantized, quantize
 from ..quantize.prior import assumed_objective
 from ..quantize.pruning import zeros_to_keep
-from ..storage.huffman import smallest_packing
+from ..storage.huffman import order_of_use, smallest_packing
 from .layers import Layer
 
 # Of the saving that trials predict. A layer that saves less than was counted on loses centroids.
@@ -19,10 +20,19 @@ _TRUSTED_SAVING = 0.9
 _REFIT_GAIN, _MOST_REFIT_BITS = 0.35, 0.07
 # With a bit for each code and this much for the table, any layer can be made to fit.
 _TABLE_BYTES = 128
+_MOST_UNORDERED = 256  # centroids, whose table fits in that
 
 
 def coded_bytes(indices: Tensor, method: PQ) -> int:
     return smallest_packing(indices, code_bits(method.centroids)).bytes
+
+
+def order_centroids(layer: Any) -> None:
+    """Renumber a large codebook, so that its Huffman table takes next to no room."""
+    if (centroids := layer.method.centroids) > _MOST_UNORDERED:
+        order = order_of_use(indices := layer.indices(), centroids)
+        layer.set_indices(order.argsort().int()[indices.int()])
+        layer.codebook.copy_(layer.codebook[order])
 
 
 class CodeBudget:

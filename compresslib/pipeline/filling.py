@@ -20,7 +20,7 @@ from ..quantize.objective import Objective
 from ..quantize.pq import Quantized, quantize_exactly
 from ..train.batches import device_of
 from .binarize import sign_student_inputs
-from .codes import quantize_layer
+from .codes import order_centroids, quantize_layer
 from .draft import short
 from .isolation import reseed
 from .journal import Journal
@@ -60,6 +60,7 @@ class Filling:
     def __init__(self, request: Request, planner: Planner, choices: dict[Layer, Option]) -> None:
         self._planner, self._recipe = planner, recipe_named(request.recipe)
         self._result, self._budget = planner.draft(choices), planner.code_budget(choices)
+        self._clustered = [x.name for x, option in choices.items() if isinstance(option.method, PQ)]
         self._methods: dict[Layer, PQ | Binary] = {}
         for layer, option in choices.items():
             method, exact = option.method, None
@@ -104,6 +105,8 @@ class Filling:
                 self._carry_forward(layer, quantized, shift)
         if self._tuning:
             self._tuning.tune_all(self._result)
+        for name in self._clustered:  # last, since a workdir's records have the first order
+            order_centroids(self._result.get_submodule(name))
         if most_samples:  # fewer than were kept, where even the last layer had no room for all
             annotate(self._result).model["samples"] = most_samples
         return self._result

@@ -43,6 +43,16 @@ def smallest_packing(indices: Tensor, bits: int) -> Packing:
     return min(packings, key=lambda packing: packing.bytes)
 
 
+def order_of_use(indices: Tensor, levels: int) -> Tensor:
+    """The values from the rarest up. Numbered so, their table of lengths is a few runs.
+
+    Value 0 keeps its place, since it may stand for pruned weights.
+    """
+    counts = indices.flatten().int().bincount(minlength=levels)
+    counts[0] = -1
+    return counts.argsort(stable=True)
+
+
 def encode(indices: Tensor, bits: int, group: int) -> Tensor:
     values = _values(indices)
     lengths = coding.code_lengths(coding.count_symbols(values, bits, group))

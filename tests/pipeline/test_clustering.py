@@ -96,3 +96,15 @@ def test_a_branch_that_never_runs():
     small = cl.compress(model, correlated(128), ratio=9, forward=lambda m, x: m.used(x))
     assert "clustered on its weights" in layers(small)["idle"].note
     assert error(model.idle, small.idle, torch.randn(99, 128)) < 0.15
+
+
+@pytest.mark.parametrize("block", [1, 2])
+def test_a_large_codebook_comes_in_order_of_use_and_keeps_pruned_weights(block, monkeypatch):
+    linear = nn.Linear(256, 256)
+    linear.weight.data = torch.randn(256, 256) ** 3 * (torch.rand(256, 256) < 0.5)
+    ordered = cl.compress(linear, method=cl.PQ(block, 512))
+    monkeypatch.setattr("compresslib.pipeline.codes._MOST_UNORDERED", 512)
+    unordered = cl.compress(linear, method=cl.PQ(block, 512))
+    assert torch.equal(ordered.weight, unordered.weight) and ordered.pruned == (block == 1)
+    assert (ordered.indices().flatten().bincount()[1:].diff() >= 0).all()
+    assert cl.report(ordered).file_bytes < cl.report(unordered).file_bytes - 50

@@ -65,6 +65,13 @@ def test_within_one_percent_of_optimal(bits, skew):
     assert torch.equal(huffman.decode(data, len(indices), bits, 1).long(), indices)
 
 
+@pytest.mark.parametrize("skew", [1.2, 1.4, 1.6])
+def test_in_order_of_use_the_largest_table_costs_next_to_nothing(skew):
+    indices = draw(1_000_000, 15, skew)
+    ordered = huffman.order_of_use(indices, 1 << 15).argsort()[indices]
+    assert 8 * len(huffman.encode(ordered, 15, 1)) <= 1.001 * optimal_bits(indices.bincount())
+
+
 def test_groups_take_mostly_zero_codes_below_a_bit_each():
     indices = draw(100_000, 4, 0) * (torch.rand(100_000) < 0.05)
     assert 8 * huffman.smallest_packing(indices, 4).bytes < 0.7 * len(indices)
