@@ -11,7 +11,7 @@ from ..nn.swap import LAYER_TYPES, decompress
 from . import container
 from .atomic import replacing
 from .files import load
-from .manifest import LayerSpec, Manifest, dtype_named, qualified
+from .manifest import LayerSpec, Manifest, dtype_named
 
 
 class _Node(nn.Module):
@@ -49,15 +49,20 @@ def stand_in(manifest: Manifest) -> nn.Module:
             node = node._modules.setdefault(parent, _Node())
         getattr(node, slots)[last] = value
 
+    # A layer under several names is known by its weight. A bias may be tied to any other module.
     for entry in manifest.tensors:
-        modules = [name.rpartition(".")[0] for name in entry.names]
-        layer = layers.get(modules[0])
+        module, _, own = entry.names[0].rpartition(".")
+        if module in layers and (isinstance(entry.stored, int) or own == "latent"):
+            for name in entry.names:
+                if name.rpartition(".")[2] == own:
+                    layers.setdefault(name.rpartition(".")[0], layers[module])
+    for module, layer in layers.items():
+        place(module, "_modules", layer)
+    for entry in manifest.tensors:
         tensor = torch.empty(entry.shape, dtype=dtype_named(entry.dtype), device="meta")
-        for name, module in zip(entry.names, modules, strict=True):
-            if layer is None:
+        for name in entry.names:
+            if name.rpartition(".")[0] not in layers:
                 place(name, "_buffers", tensor)
-            elif isinstance(entry.stored, int) or name == qualified(module, "latent"):
-                place(module, "_modules", layer)
     return root
 
 

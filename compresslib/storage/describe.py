@@ -12,7 +12,7 @@ from ..nn.layer import CompressedLayer, Conv2dShell
 from ..nn.notes import note_of
 from ..quantize.methods import code_bits
 from .huffman import Packing, smallest_packing
-from .manifest import Entry, LayerSpec, Manifest, dtype_name
+from .manifest import Entry, LayerSpec, Manifest, dtype_name, uncompiled
 
 
 def plain_options(options: dict[str, Any]) -> dict[str, Any]:
@@ -97,4 +97,4 @@ def describe(
         entries[id(tensor)] = entry
         sources.append(layer or tensor)
     manifest.tensors = list(entries.values())
-    return manifest, sources
+    return manifest.renamed(uncompiled), sources

@@ -1,7 +1,8 @@
 """Saving a model, and loading it into a skeleton."""
 
 import os
-from collections import OrderedDict
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,9 @@ from ..nn.notes import set_note
 from ..nn.swap import allocate, replace
 from . import architectures, bits, container, huffman
 from .describe import describe
-from .fitting import Twins, fitted_twins, slots_of
+from .fitting import Twins, fitted_twins, named_as_in, slots_of
 from .manifest import Entry, Manifest, dtype_named
+from .state import State, load_state
 
 
 def _check_codes(indices: Tensor, layer: Any, name: str) -> None:
@@ -51,29 +53,38 @@ def _decode(entry: Entry, data: Tensor) -> Tensor:
     return tensor.contiguous(memory_format=torch.channels_last) if entry.channels_last else tensor
 
 
+def _cpu_by_default() -> AbstractContextManager[Any]:
+    """Undoes a caller's `with torch.device("meta")`. Any such mode slows every call of torch."""
+    return nullcontext() if torch.get_default_device().type == "cpu" else torch.device("cpu")
+
+
 def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
     """Write `model` losslessly. If that fails, a file that was already at `path` is left whole."""
+    for name, tensor in model.state_dict(keep_vars=True).items():
+        if isinstance(tensor, Tensor) and tensor.is_meta:
+            raise ValueError(f"{name!r} is on the meta device, and has no values to save")
     for name, module in model.named_modules():
         if takes_signs(module):
             raise ValueError(
                 f"{name!r} takes the signs of its input by a hook, which a file cannot hold; "
                 "save the binary model that it was decompressed from"
             )
-    manifest, sources = describe(model)
-    manifest.check()
-    parts = [
-        _encode(entry, source) for entry, source in zip(manifest.tensors, sources, strict=True)
-    ]
-    container.write(Path(path), manifest, torch.cat([torch.empty(0, dtype=torch.uint8), *parts]))
+    with _cpu_by_default():
+        manifest, sources = describe(model)
+        manifest.check()
+        parts = map(_encode, manifest.tensors, sources)
+        payload = torch.cat([torch.empty(0, dtype=torch.uint8), *parts])
+        container.write(Path(path), manifest, payload)
 
 
 def _device_of(tensor: Tensor) -> torch.device:
     return torch.device("cpu") if tensor.is_meta else tensor.device
 
 
-def _fitted(manifest: Manifest, model: nn.Module, path: Path) -> Twins:
+def _fitted(manifest: Manifest, model: nn.Module, path: Path) -> tuple[Manifest, Twins]:
     try:
-        return fitted_twins(manifest, model)
+        manifest = named_as_in(model, manifest)
+        return manifest, fitted_twins(manifest, model)
     except ValueError as error:
         raise ValueError(f"{path} does not fit this model: {error}") from None
 
@@ -88,8 +99,8 @@ def _named_model(manifest: Manifest, path: Path) -> nn.Module:
     return architectures.build(manifest.facts)
 
 
-def _state(manifest: Manifest, parts: list[Tensor], slots: dict[str, Any]) -> Any:
-    state = OrderedDict[str, Tensor]()
+def _state(manifest: Manifest, parts: list[Tensor], slots: dict[str, Any]) -> State:
+    state: State = {}
     for entry, data in zip(manifest.tensors, parts, strict=True):
         name = entry.names[0]
         try:
@@ -108,6 +119,20 @@ def _state(manifest: Manifest, parts: list[Tensor], slots: dict[str, Any]) -> An
     return state
 
 
+@contextmanager
+def _swapped(model: nn.Module, twins: Twins) -> Iterator[nn.Module]:
+    """The model with its twins. An error, as from a hook of its own, puts back all that it had."""
+    slots: list[Any] = [own for m in model.modules() for own in (m._parameters, m._buffers)]
+    contents = [dict(own) for own in slots]
+    try:
+        yield replace(model, twins)
+    except BaseException:
+        replace(model, {twin: layer for layer, twin in twins.items()})
+        for own, content in zip(slots, contents, strict=True):
+            own.update(content)
+        raise
+
+
 def load(path: str | os.PathLike[str], model: nn.Module | None = None) -> nn.Module:
     """Fill `model` from the file, swapping in its compressed layers, and return it.
 
@@ -115,9 +140,14 @@ def load(path: str | os.PathLike[str], model: nn.Module | None = None) -> nn.Mod
     It is unchanged after an error. Tensors take the file's dtypes and the model's devices, and
     modules that were saved in eval mode are put in it.
     """
-    manifest, parts = container.read(path := Path(path))
+    with _cpu_by_default():
+        return _load(Path(path), model)
+
+
+def _load(path: Path, model: nn.Module | None) -> nn.Module:
+    manifest, parts = container.read(path)
     model = _named_model(manifest, path) if model is None else model
-    twins = _fitted(manifest, model, path)
+    manifest, twins = _fitted(manifest, model, path)
     for layer, twin in twins.items():
         allocate(twin, _device_of(next(layer.parameters())))
     try:
@@ -125,11 +155,10 @@ def load(path: str | os.PathLike[str], model: nn.Module | None = None) -> nn.Mod
     except ValueError as error:
         raise ValueError(f"{path} is malformed: {error}") from None
 
-    model = replace(model, twins)
-    state._metadata = model.state_dict()._metadata  # type: ignore[attr-defined]
-    before = model.state_dict(keep_vars=True)
-    model.load_state_dict(state, assign=True)
-    after = model.state_dict(keep_vars=True)
+    with _swapped(model, twins) as model:
+        before = model.state_dict(keep_vars=True)
+        load_state(model, state, assign=True)
+        after = model.state_dict(keep_vars=True)
     replace(model, {tensor: after[name] for name, tensor in before.items()})  # the model's aliases
     training: dict[str, bool] = {}
     for name, module in model.named_modules():

@@ -9,7 +9,7 @@ from ..nn.layer import CompressedLayer, Conv2dShell
 from ..nn.swap import adds_behaviour, compressed_type, twin_of
 from ..quantize.methods import code_bits
 from .describe import plain_options
-from .manifest import Manifest, dtype_named, qualified
+from .manifest import Manifest, dtype_named, qualified, uncompiled
 
 Twins = dict[nn.Module, CompressedLayer]
 _CALL_HOOKS = "_forward_", "_backward_", "_is_full_backward_hook"
@@ -17,6 +17,14 @@ _CALL_HOOKS = "_forward_", "_backward_", "_is_full_backward_hook"
 
 def _kind(dtype: torch.dtype) -> tuple[bool, bool]:
     return dtype.is_floating_point, dtype.is_complex
+
+
+def named_as_in(model: nn.Module, manifest: Manifest) -> Manifest:
+    """Either may be compiled where the other is not. Earlier releases saved the wrappers' names."""
+    names = {uncompiled(name): name for name, _ in model.named_modules(remove_duplicate=False)}
+    renamed = manifest.renamed(lambda name: names.get(uncompiled(name), name))
+    renamed.check()  # two names may have become one
+    return renamed
 
 
 def _twins(manifest: Manifest, model: nn.Module) -> Twins:
@@ -29,6 +37,8 @@ def _twins(manifest: Manifest, model: nn.Module) -> Twins:
         if layer is None or kind is None or kind.dense_type.__name__ != spec.kind:
             found = "nothing" if layer is None else f"a {type(layer).__name__}"
             raise ValueError(f"the file has a {spec.kind} at {name!r}, and the model has {found}")
+        if name.rpartition(".")[2] == "_orig_mod":  # whose wrapper would go on calling the old one
+            raise ValueError(f"the layer {name!r} is compiled by itself; compile it after loading")
         if not isinstance(layer, CompressedLayer) and adds_behaviour(layer, kind.dense_type):
             raise ValueError(f"{name!r} is a {type(layer).__name__}, whose behaviour would be lost")
         if (options := plain_options(kind.options_of(layer))) != spec.options:

@@ -3,7 +3,8 @@
 import json
 import math
 import zlib
-from dataclasses import asdict, dataclass, field
+from collections.abc import Callable
+from dataclasses import asdict, dataclass, field, replace
 from typing import Any
 
 import torch
@@ -27,6 +28,11 @@ _SETTINGS = {
 
 def qualified(module: str, name: str) -> str:
     return f"{module}.{name}" if module else name
+
+
+def uncompiled(module: str) -> str:
+    """A module's name without the steps that `torch.compile`'s wrappers add."""
+    return ".".join(part for part in module.split(".") if part != "_orig_mod")
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -157,6 +163,24 @@ class Manifest:
     def facts(self) -> dict[str, Any]:
         """What the root's note says about the model as a whole."""
         return self.notes.get("", Note()).model
+
+    def renamed(self, rename: Callable[[str], str]) -> "Manifest":
+        """With other names for its modules. A wrapper and its module may get the same."""
+
+        def of_tensor(name: str) -> str:
+            module, _, own = name.rpartition(".")
+            return name if (new := rename(module)) == module else qualified(new, own)
+
+        notes: dict[str, Note] = {}
+        for name, note in self.notes.items():
+            outer = notes.get(rename(name), note)
+            notes[rename(name)] = replace(note, model=outer.model or note.model)
+        return Manifest(
+            [replace(entry, names=list(map(of_tensor, entry.names))) for entry in self.tensors],
+            {rename(name): spec for name, spec in self.layers.items()},
+            notes,
+            {rename(name): mode for name, mode in self.training.items()},
+        )
 
     def encode(self) -> bytes:
         content = asdict(self)

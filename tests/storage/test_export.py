@@ -164,6 +164,17 @@ def test_the_dense_file_loads_into_the_original_model(build, make, tmp_path):
     torch.testing.assert_close(state, cl.decompress(small).state_dict(), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("kind", [cl.nn.CodebookLinear, cl.nn.BinaryLinear])
+@pytest.mark.parametrize("step", [1, -1])
+def test_a_bias_tied_across_a_compressed_and_a_dense_layer(kind, step, tmp_path):
+    layer, dense = kind(8, 8), nn.Linear(8, 8)
+    dense.bias = layer.bias
+    cl.save(small := nn.Sequential(*[layer, layer, dense][::step]), tmp_path / "small")
+    export_dense(tmp_path / "small", tmp_path / "dense")
+    expected = cl.decompress(small).state_dict()
+    torch.testing.assert_close(load_file(tmp_path / "dense"), expected, rtol=0, atol=0)
+
+
 def test_a_dense_file_cannot_take_signs(tmp_path):
     cl.save(cl.nn.BinaryLinear(8, 8, activations=True), tmp_path / "small")
     with pytest.raises(ValueError, match="export to ONNX"):

@@ -253,3 +253,53 @@ def test_a_skeletons_hooks_still_run(small, path):
     assert torch.equal(loaded(batch), -small(batch))
     handle.remove()
     assert torch.equal(loaded(batch), small(batch))
+
+
+def test_saving_and_loading_while_meta_is_the_default_device(small, path):
+    written = path.read_bytes()
+    with torch.device("meta"):
+        loaded = cl.load(path, convnet())
+        cl.save(loaded, path)
+        with pytest.raises(ValueError, match=r"'0\.weight' is on the meta device"):
+            cl.save(convnet(), path)
+        assert torch.empty(1).is_meta
+    assert snapshot(loaded)[0] == snapshot(small)[0] and path.read_bytes() == written
+
+
+@pytest.mark.parametrize("when", ["pre", "post"])
+def test_a_hook_that_raises_leaves_the_skeleton_as_it_was(small, path, when):
+    def refuse(*_):
+        raise ValueError("not today")
+
+    skeleton = convnet()
+    skeleton.steps = list(skeleton)
+    getattr(skeleton[4], f"register_load_state_dict_{when}_hook")(refuse)
+    tensors = skeleton.state_dict(keep_vars=True)
+    refused(path, skeleton, "not today")
+    assert all(t is tensors[name] for name, t in skeleton.state_dict(keep_vars=True).items())
+    assert skeleton.steps == list(skeleton)
+
+
+def compiled(model):
+    return torch.compile(model, backend="eager")
+
+
+def test_compiling_leaves_no_trace_in_a_file(small, path):
+    written, batch = path.read_bytes(), images(1)[0]
+    partly = copy.deepcopy(small)
+    partly[1], partly[3] = compiled(partly[1]), compiled(partly[3])
+    for model in compiled(small), partly:
+        cl.save(model, path)
+        assert path.read_bytes() == written and cl.report(model) == cl.report(small)
+    loaded = cl.load(path, compiled(convnet()))
+    assert torch.equal(loaded(batch), small(batch)) and cl.report(loaded) == cl.report(small)
+    with pytest.raises(ValueError, match="compile it after loading"):
+        cl.load(path, partly)
+
+
+def test_a_file_with_the_names_of_a_compiled_model_opens(small, path):
+    manifest, parts = container.read(path)
+    wrapped = manifest.renamed(lambda name: f"_orig_mod.{name}".rstrip("."))
+    container.write(path, wrapped, torch.cat(parts))
+    for skeleton in convnet(), compiled(convnet()):
+        assert cl.report(cl.load(path, skeleton)) == cl.report(small)
