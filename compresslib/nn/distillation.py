@@ -12,9 +12,9 @@ from torch.nn import functional as F
 from ..ops.kl import REDUCTIONS, distill_kl
 from .features import Features
 from .head import chunked_loss, in_working_precision
+from .squares import KLAndSquares, differences
 
 _DECOUPLED_WEIGHTS = 1.0, 8.0
-_RULED_OUT = -9000
 
 
 def _widened(logits: Tensor) -> Tensor:
@@ -39,18 +39,6 @@ def _reduced(losses: Tensor, mask: Tensor | None, reduction: str) -> Tensor:
     if reduction != "mean":
         return losses.sum() if reduction == "sum" else losses
     return losses.sum() / (max(1, losses.numel()) if mask is None else mask.sum().clamp(min=1))
-
-
-def _squared_difference(
-    student: Tensor, teacher: Tensor, mask: Tensor | None, reduction: str
-) -> Tensor:
-    """Classes that the teacher rules out, by -inf or a huge negative number, do not count."""
-    # One operation where possible, since a small model's step shows each.
-    plain = mask is None and reduction == "mean" and student.dtype == teacher.dtype == torch.float32
-    if plain and teacher.is_cpu and teacher.numel() and teacher.min().item() > _RULED_OUT:
-        return F.mse_loss(student, teacher)
-    differences = (_widened(student) - teacher).where(teacher > _RULED_OUT, 0)
-    return _reduced(differences.square().mean(-1), mask, reduction)
 
 
 class DistillationLoss(nn.Module):
@@ -237,9 +225,7 @@ class DistillationLoss(nn.Module):
         self, student: Tensor, teacher: Tensor, labels: Any, mask: Tensor | None, reduction: str
     ) -> Tensor:
         uses_labels = labels is not None and self.alpha < 1
-        if mask is not None and (
-            uses_labels or self.standardize or self.decoupled or self.logit_weight
-        ):
+        if mask is not None and (uses_labels or self.standardize or self.decoupled):
             # The kernel skips padding whatever it holds, but torch's operations spread its NaNs.
             student, teacher = (logits.where(mask[..., None], 0) for logits in (student, teacher))
             if labels is not None:
@@ -262,12 +248,15 @@ class DistillationLoss(nn.Module):
     def _soft(
         self, student: Tensor, teacher: Tensor, labels: Any, mask: Tensor | None, reduction: str
     ) -> Tensor:
-        soft = self._divergence(student, teacher, labels, mask, reduction)
         if not self.logit_weight:
-            return soft
-        return soft.add(
-            _squared_difference(student, teacher, mask, reduction), alpha=self.logit_weight
-        )
+            return self._divergence(student, teacher, labels, mask, reduction)
+        plain = reduction == "mean" and not (self.reverse or self.standardize or self.decoupled)
+        if plain and KLAndSquares.takes(student, teacher, self.temperature):
+            mask = None if mask is None else mask.contiguous()
+            return KLAndSquares.apply(student, teacher, mask, self.temperature, self.logit_weight)
+        squares = _reduced(differences(student, teacher, mask).square().mean(-1), mask, reduction)
+        soft = self._divergence(student, teacher, labels, mask, reduction)
+        return soft.add(squares, alpha=self.logit_weight)
 
     def _divergence(
         self, student: Tensor, teacher: Tensor, labels: Any, mask: Tensor | None, reduction: str

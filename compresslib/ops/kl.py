@@ -63,7 +63,7 @@ def distill_kl(
         return _forward(*arguments)[0]
     if torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0:
         return reference(*arguments)
-    return _Eager.apply(*arguments)
+    return EagerKL.apply(*arguments)
 
 
 def _check(student: Tensor, teacher: Tensor, dim: int, mask: Tensor | None, reduction: str) -> None:
@@ -221,7 +221,7 @@ def _set_up(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) ->
 torch.library.register_autograd(_forward, _gradients, setup_context=_set_up)
 
 
-class _Eager(torch.autograd.Function):
+class EagerKL(torch.autograd.Function):
     """The same derivative without the wrappers, which take as long as a small problem."""
 
     @staticmethod

@@ -12,6 +12,7 @@ from ..nn.codebook import CodebookLayer
 from ..nn.distillation import DistillationLoss
 from ..nn.swap import copy_with
 from ..train.feed import Feed
+from ..train.judge import Judge
 from ..train.keeper import Keeper
 from ..train.loop import Loop
 from ..train.progress import RESUMING
@@ -114,7 +115,8 @@ class Tuning:
             found = self._teaching(batch)  # on a branch without these layers, it has no gradient
             return found if found.requires_grad else found + 0 * codebooks[0].sum()
 
-        keeper = Keeper(trainee, self._teaching.marks, self._feed.first, self._workdir.world)
+        judge = Judge(trainee, self._teaching.marks, self._feed.first, self._workdir.world)
+        keeper = Keeper(trainee, judge)
         with trainable(trainee), ExitStack() as hooks:
             trainee.requires_grad_(False)
             for layer in layers:
@@ -122,5 +124,5 @@ class Tuning:
                 hooks.enter_context(layer.codebook.register_hook(averaging(layer)))
             optimizer = torch.optim.SGD(codebooks, lr, _MOMENTUM, weight_decay=_WEIGHT_DECAY)
             Loop(trainee, loss, optimizer, settings, self._workdir.inside(record)).run(self._feed)
-        if not keeper.is_no_worse(keeper.measure()):  # later layers cannot undo a divergence
+        if not keeper.is_no_worse(judge.measure()):  # later layers cannot undo a divergence
             keeper.restore()

@@ -17,6 +17,7 @@ from .feed import Feed
 from .held_out import hold_out as split
 from .identity import digest
 from .job import is_sharded, started, unwrapped
+from .judge import Judge
 from .keeper import Keeper
 from .loaders import length_of
 from .loop import Loop
@@ -53,23 +54,23 @@ def _train(
     if settings.train_mode is None:
         settings.train_mode = not nudged
         if nudged:
-            judge = keeper or Keeper(student, teaching.marks, feed.first, world)
+            judge = keeper.judge if keeper else Judge(student, teaching.marks, feed.first, world)
             renew_norms(student, teaching, feed, judge, world)
     settings.autocast = settings.autocast or narrow_dtype(student)
     if (optimizer := settings.optimizer) is None:
         unfreeze(student)
     with trainable(student):
         if optimizer is None and nudged and settings.lr is None:
-            trial = feed.first + (keeper.batches[:1] if keeper else [])
+            trial = feed.first + (keeper.judge.batches[:1] if keeper else [])
             optimizer = nudging_adam(student, teaching, trial, settings, world)
         optimizer = optimizer or adam(student, settings.lr, settings.weight_decay)
         return Loop(student, teaching, optimizer, settings, workdir, keeper).run(feed)
 
 
 def _train_guarded(student: nn.Module, keeper: Keeper, train: Callable[[], History]) -> History:
-    if not math.isfinite(keeper.first_loss):
+    if not math.isfinite(first_loss := keeper.judge.first_marks[0]):
         raise ValueError(
-            f"the loss on the held-out batches is {keeper.first_loss} before any training; "
+            f"the loss on the held-out batches is {first_loss} before any training; "
             "check the data and both models"
         )
     try:
@@ -80,8 +81,8 @@ def _train_guarded(student: nn.Module, keeper: Keeper, train: Callable[[], Histo
         raise
     keeper.restore()
     freeze(student)
-    # Measured again, since freezing rounds the weights.
-    if keeper.best and not keeper.is_no_worse(keeper.measure()):
+    # Measured again if freezing has rounded the weights.
+    if keeper.has_left_best() and not keeper.is_no_worse(keeper.judge.measure()):
         keeper.best, history.kept_epoch = None, 0
         keeper.restore()
         freeze(student)
@@ -174,6 +175,6 @@ def distill(
             signs = folder.world.gather(digest(held))
             folder.claim("held-out", {"the held-out data's fingerprint": digest(signs)})
         teaching.expect_again(held)
-        keeper = Keeper(student, teaching.marks, held, folder.world)
+        keeper = Keeper(student, Judge(student, teaching.marks, held, folder.world))
         train = partial(_train, student, teaching, feed, keeper, settings, folder)
         return _train_guarded(student, keeper, train)

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.parallel import DistributedDataParallel
 
+from ..storage.state import load_state
 from .batches import device_of
 from .identity import describe, digest, outline
 from .randomness import random_state, randomness_kept, seeds_of, set_random_state
@@ -63,6 +64,29 @@ def claim_settings(workdir: Workdir, settings: Mapping[str, Any]) -> None:
 
 
 @contextmanager
+def _claimed(workdir: Workdir, model: nn.Module, facts: Mapping[str, Any]) -> Iterator[None]:
+    """Claim the settings and, with a folder, give the model the weights that the run began with."""
+    if not workdir.kept:
+        claim_settings(workdir, facts)
+        yield
+        return
+    path, weights = workdir.path.resolve(), digest(model)
+    first = _began_as.get((path, weights), weights)
+    of_model = {
+        "the fingerprint of the first weights": first,
+        "the fingerprint of the modules": outline(model),
+        "the parameters that train": digest([p.requires_grad for p in model.parameters()]),
+    }
+    claim_settings(workdir, {**facts, **of_model})
+    load_state(model, workdir.remember("start", model.state_dict))
+    try:
+        yield
+    except BaseException:
+        _began_as[path, digest(model)] = first
+        raise
+
+
+@contextmanager
 def started(
     job: str,
     model: nn.Module,
@@ -83,20 +107,9 @@ def started(
             raise ValueError("the processes hold different models")
     world.follow_leader(tensors)
     workdir = Workdir(settings.workdir, job, world)
-    path, first = workdir.path.resolve(), ""
-    if workdir.kept:
-        first = _began_as.get((path, first := digest(model)), first)
-    facts = {**settings.facts(), **facts, "the fingerprint of the first weights": first}
-    if workdir.kept:
-        facts["the fingerprint of the modules"] = outline(model)
-        facts["the parameters that train"] = digest([p.requires_grad for p in model.parameters()])
-    claim_settings(workdir, facts)
-    if workdir.kept:
-        model.load_state_dict(workdir.remember("start", model.state_dict))
-    with in_step(workdir, batches), torch.inference_mode(False):
-        try:
-            yield workdir
-        except BaseException:
-            if workdir.kept:
-                _began_as[path, digest(model)] = first
-            raise
+    with (
+        _claimed(workdir, model, {**settings.facts(), **facts}),
+        in_step(workdir, batches),
+        torch.inference_mode(False),
+    ):
+        yield workdir

@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from ..nn.binary import BinaryLayer
+from ..storage.state import load_state
 from .batches import device_of, modes_kept, numbers, samples_in
 from .feed import Feed
 from .gradients import GradientPool
@@ -92,7 +93,7 @@ class Loop:
                             feed.end_pass()
                         pool_norms(self._model, self._world)
                         if self._keeper:
-                            self._keeper.judge(history)
+                            self._keeper.review(history)
                         if settings.after_epoch:
                             settings.after_epoch(history)
                         self._checkpoint(feed)
@@ -255,7 +256,7 @@ class Loop:
         if (state := self._workdir.read("checkpoint")) is None:
             self._checkpoint(feed)
             return
-        self._model.load_state_dict(state["model"], strict=False)
+        load_state(self._model, state["model"], strict=False)
         self._optimizer.load_state_dict(state["optimizer"])
         if self._scaler:
             self._scaler.load_state_dict(state["scaler"])

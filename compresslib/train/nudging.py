@@ -19,7 +19,7 @@ from ..nn.binary import BinaryLayer
 from ..nn.codebook import CodebookLayer
 from .batches import evaluating, modes_kept, samples_in
 from .feed import Feed
-from .keeper import Keeper
+from .judge import Judge
 from .optimizers import adam
 from .randomness import randomness_kept
 from .settings import Settings
@@ -45,10 +45,10 @@ def is_near_its_teacher(student: nn.Module) -> bool:
 
 
 def renew_norms(
-    student: nn.Module, run: Callable[[Any], Any], feed: Feed, judge: Keeper, world: World
+    student: nn.Module, run: Callable[[Any], Any], feed: Feed, judge: Judge, world: World
 ) -> None:
     """Measure BatchNorm's statistics again, if that helps. Clustering without data spoils them."""
-    if not (has_norms(student) and judge.measure(by_batch=True)[0] < judge.first_loss):
+    if not (has_norms(student) and judge.measure(by_batch=True)[0] < judge.first_marks[0]):
         return
     before = SavedStatistics(student)
     with modes_kept(student):
@@ -57,7 +57,7 @@ def renew_norms(
         pool_norms(student, world)
     if feed.repeats:
         feed.end_pass()
-    if not judge.measure()[0] < judge.first_loss:
+    if not judge.measure()[0] < judge.first_marks[0]:
         before.restore()
 
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import cached_property
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +19,11 @@ def has_scheduler(optimizer: Optimizer) -> bool:
 
 class _FusedAdamW(AdamW):
     """For plain parameters of one device and dtype."""
+
+    @cached_property
+    def _one(self) -> Tensor:
+        """On the CPU a number would be made a tensor anew for each parameter."""
+        return self.param_groups[0]["params"][0].new_ones((), dtype=torch.float32)
 
     def bare_step(self) -> None:
         """`step` without the Python around its kernel, which takes a tenth of a small step."""
@@ -36,7 +42,7 @@ class _FusedAdamW(AdamW):
         with torch.no_grad():
             for group, parameters, states in work:
                 steps = [state["step"] for state in states]
-                torch._foreach_add_(steps, 1)
+                torch._foreach_add_(steps, [self._one] * len(steps))
                 torch._fused_adamw_(
                     parameters,
                     [p.grad for p in parameters],

@@ -134,6 +134,9 @@ class Teaching:
             return None  # they could only mark padding, and these do not
         if self._shifts_labels:
             labels = F.pad(labels[:, 1:], (0, 1), value=self._loss.ignore_index)
+        only_mark_padding = self._loss.alpha == 1 and not self._loss.decoupled
+        if only_mark_padding and labels.is_cpu and self._loss.ignore_index not in labels.numpy():
+            return None  # a mask that leaves nothing out would show in a small model's step
         return moved(labels, self._student.device)
 
     def _mask(self, batch: Any) -> Tensor | None:

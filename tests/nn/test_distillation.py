@@ -116,6 +116,28 @@ def test_logit_weight_adds_the_squared_difference_of_classes_that_are_allowed():
     assert loss.isfinite() and torch.autograd.grad(loss, student)[0].isfinite().all()
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("share", [None, 0.6, 0])
+def test_logit_weight_in_one_node_has_both_derivatives(device, dtype, share):
+    student, teacher = torch.randn(2, 7, 3, 5, device=device).to(dtype).transpose(1, 2)
+    mask = None if share is None else (torch.rand(7, 3, device=device) < share).T
+    teacher[..., 0] = -1e4
+    if mask is not None:
+        student[~mask] = torch.nan
+    loss, results = DistillationLoss(2, logit_weight=3), []
+    for ours in student.clone(), student.double():  # float64 has no kernel
+        value = loss(ours.requires_grad_(), teacher, mask=mask)
+        (slopes,) = torch.autograd.grad(5 * value, ours, retain_graph=True)
+        (again,) = torch.autograd.grad(value, ours, create_graph=True)
+        results.append((value, slopes, *torch.autograd.grad(again.square().sum(), ours)))
+    assert_close(
+        *results,
+        rtol=1e-3 + 2 * torch.finfo(dtype).eps,
+        atol=1e-5 + torch.finfo(dtype).eps / 2,
+        check_dtype=False,
+    )
+
+
 def test_decoupled_survives_a_teacher_that_rules_classes_out():
     student = torch.randn(2, 4, requires_grad=True)
     teacher = torch.tensor([[0, -torch.inf, 1, 2], [-torch.inf, -torch.inf, 0, -torch.inf]])

@@ -378,3 +378,48 @@ def test_a_nan_leaves_the_best_student():
     with pytest.raises(FloatingPointError):
         cl.distill(student, teacher, batches, epochs=2, lr=0.02, after_epoch=spoil)
     same(student, best)
+
+
+@pytest.mark.parametrize("norms", [False, True])
+def test_without_held_out_batches_no_weights_are_copied(norms):
+    teacher, calls = perceptron() if norms else nn.Linear(16, 64), []
+    student = cl.compress(teacher, method=cl.PQ(4, 4))
+    student.register_state_dict_pre_hook(lambda *_: pytest.fail("it took the state dict"))
+    student.register_forward_hook(lambda *_: calls.append(1))
+    cl.distill(student, teacher, inputs(3), hold_out=False, lr=1e-3)
+    assert len(calls) == 3 or norms
+
+
+def test_rounding_that_undoes_the_gain_gives_the_first_student_back(monkeypatch):
+    student = cl.compress(teacher := perceptron(), method=cl.PQ(4, 4))
+    state, layer = copy.deepcopy(student.state_dict()), student[0]
+
+    def ruin_new_weights():
+        layer.codebook.data *= 1 if torch.equal(layer.codebook, state["0.codebook"]) else -5
+
+    monkeypatch.setattr(layer, "end_training", ruin_new_weights)
+    history = cl.distill(student, teacher, inputs(), epochs=3)
+    assert min(history.held_out_losses) < history.held_out_losses[0] and history.kept_epoch == 0
+    same(student, state)
+
+
+def test_a_module_that_needs_its_version_to_load(tmp_path):
+    class Versioned(nn.Linear):
+        _version = 2
+
+        def _load_from_state_dict(self, state, prefix, metadata, *rest):
+            assert metadata["version"] == 2
+            super()._load_from_state_dict(state, prefix, metadata, *rest)
+
+    student, teacher, batches = Versioned(16, 8), nn.Linear(16, 8), inputs()
+    for model in copy.deepcopy(student), student:  # the second resumes
+        assert cl.distill(model, teacher, batches, workdir=tmp_path).kept_epoch
+
+
+@pytest.mark.parametrize("ignored", [0, 5])
+def test_labels_that_only_mark_padding(ignored):
+    student, teacher, x = nn.Linear(16, 8), nn.Linear(16, 8), torch.randn(32, 16)
+    labels = torch.where(torch.arange(32) < ignored, -100, 3)
+    expected = cl.nn.DistillationLoss(logit_weight=0.05)(student(x[ignored:]), teacher(x[ignored:]))
+    history = cl.distill(student, teacher, [(x, labels)], hold_out=False)
+    assert history.losses == [pytest.approx(expected.item(), 1e-4)]
