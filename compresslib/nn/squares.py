@@ -10,15 +10,15 @@ from ..ops._registry import NATIVE_DTYPES
 from ..ops.kl import EagerKL
 
 _RULED_OUT = -9000
+# (a, b, least) gives `a.where(b > least, 0)` in one operation.
+_where_above = torch.ops.aten.threshold_backward.default
 
 
 def differences(student: Tensor, teacher: Tensor, mask: Tensor | None) -> Tensor:
     """Zero outside the mask, and where the teacher rules a class out by -inf or the like."""
-    left_out = teacher <= _RULED_OUT
-    if mask is not None:
-        left_out = left_out | ~mask[..., None]
     wide = student.float() if student.element_size() < 4 else student
-    return (wide - teacher).masked_fill_(left_out, 0)
+    gaps: Tensor = _where_above(wide - teacher, teacher, _RULED_OUT)
+    return gaps if mask is None else gaps.where(mask[..., None], 0)
 
 
 class KLAndSquares(torch.autograd.Function):
@@ -48,4 +48,4 @@ class KLAndSquares(torch.autograd.Function):
         # Under create_graph they must depend on the student.
         gaps = differences(*ctx.saved_tensors[1:]) if torch.is_grad_enabled() else ctx.gaps
         factor = upstream if ctx.stretch is None else upstream * ctx.stretch
-        return slopes.addcmul(gaps, factor, value=2 * ctx.weight), None, None, None, None
+        return slopes.addcmul_(gaps, factor, value=2 * ctx.weight), None, None, None, None

@@ -45,6 +45,8 @@ def with_indices(loader: Any, source: Iterable[Any]) -> Any:
 
 def indices_in(item: Any) -> list[Any]:
     """Those of one batch, as values that can be looked up."""
+    if type(item) is int:
+        return [item]
     item = item.tolist() if hasattr(item, "tolist") else item
     found = item if isinstance(item, list) else [item]
     return [index.item() if isinstance(index, Tensor) else index for index in found]
@@ -77,8 +79,10 @@ class Without:
         source, out = self.sampler, self.left_out
         if type(source) is not BatchSampler:
             for item in source:
-                if kept := [index for index in indices_in(item) if index not in out]:
-                    yield item if len(kept) == len(indices_in(item)) else kept
+                if (given := indices_in(item)) and out.isdisjoint(given):
+                    yield item
+                elif kept := [index for index in given if index not in out]:
+                    yield kept
             return
         indices = (index for batch in source for index in indices_in(batch) if index not in out)
         for place, batch in enumerate(BatchSampler(indices, source.batch_size, False)):
