@@ -7,7 +7,7 @@ from functools import partial
 
 import torch
 from distillation import torch_kl
-from harness import OURS, ROUNDS, Call, Row, main, race
+from harness import OURS, Call, Row, main, race
 from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.utils.data import DataLoader
@@ -19,6 +19,7 @@ PERCEPTRONS = {
     "cpu": [(32, 64, 200), (100, 256, 60), (200, 800, 10)],
     "cuda": [(32, 64, 100), (1024, 2048, 60)],
 }
+ROUNDS = {"cpu": 27, "cuda": 5}  # with fewer, a shared processor hides a difference of 5%
 
 
 def perceptron(width: int, device: str) -> nn.Module:
@@ -38,10 +39,11 @@ def bare_distill(student: nn.Module, teacher: nn.Module, batches, epochs: int, k
     optimizer = torch.optim.Adam(student.parameters(), 1e-4, fused=True)
     for _ in range(epochs):
         for batch in batches:
+            inputs = batch if isinstance(batch, Tensor) else batch[0]
             with torch.no_grad():
-                targets = teacher(batch)
+                targets = teacher(inputs)
             optimizer.zero_grad()
-            kl(student(batch), targets).backward()
+            kl(student(inputs), targets).backward()
             optimizer.step()
 
 
@@ -53,8 +55,10 @@ def waits_for_gpu(call: Call) -> int:
     return sum("called a synchronizing" in str(warning.message) for warning in caught)
 
 
-def race_loops(case: str, entrants: dict[str, Call], device: str, steps: int) -> Row:
-    row = race(case, entrants, device, steps, rounds=5 if device == "cuda" else ROUNDS)
+def race_loops(
+    case: str, entrants: dict[str, Call], device: str, steps: int, epochs: int = 1
+) -> Row:
+    row = race(case, entrants, device, steps * epochs, ROUNDS[device] // epochs)
     if device == "cuda":
         row |= {"steps": steps, "waits": waits_for_gpu(entrants[OURS])}
         print(f"    the host waits {row['waits']} times in {steps} steps")
@@ -76,10 +80,12 @@ def distillations(device: str) -> Iterator[Row]:
     for size, width, steps in PERCEPTRONS[device]:
         teacher, student = perceptron(width * 3 // 2, device), perceptron(width, device)
         stored = list(torch.randn(steps, size, 784, device=device))
+        pairs = [(inputs, torch.randint(10, (size,))) for inputs in stored]
         # A loader hides that its batches repeat, so the teacher runs as often as in the bare loop.
         cases = [
             ("same work", DataLoader(stored, None), 1, {"hold_out": False, "logits": True}),
             ("defaults, a loader", DataLoader(stored, None), 1, {}),
+            ("defaults, a loader of pairs", DataLoader(pairs, None), 1, {}),
             ("defaults, a list, 3 epochs", stored, 3, {}),
         ]
         for name, batches, epochs, options in cases[: 2 if device == "cuda" else None]:
@@ -93,7 +99,7 @@ def distillations(device: str) -> Iterator[Row]:
                 }.items()
             }
             case = f"distill, batch {size}, width {width}, {name}"
-            yield race_loops(case, entrants, device, steps * epochs)
+            yield race_loops(case, entrants, device, steps, epochs)
 
 
 def signs(values: Tensor) -> Tensor:

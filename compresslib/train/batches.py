@@ -81,13 +81,15 @@ def each_batch(batches: Iterable[Any]) -> Iterable[Any]:
 
 def inputs_of(batch: Any) -> Any:
     """A tensor or a dict of keyword arguments, from the forms that need no `forward`."""
-    inputs = batch[0] if isinstance(batch, tuple | list) and batch else batch
-    if not isinstance(inputs, Tensor | Mapping):
+    inputs = batch[0] if isinstance(batch, (tuple, list)) and batch else batch
+    if isinstance(inputs, Tensor):
+        return inputs
+    if not isinstance(inputs, Mapping):
         raise TypeError(
             f"a batch must be a tensor, an (input, label) pair or a dict of keyword arguments, not "
             f"{type(inputs).__name__}; pass forward=lambda model, batch: ... for anything else"
         )
-    return inputs if isinstance(inputs, Tensor) else dict(inputs)
+    return dict(inputs)
 
 
 def labels_of(batch: Any) -> Any:

@@ -134,10 +134,22 @@ class Teaching:
             return None  # they could only mark padding, and these do not
         if self._shifts_labels:
             labels = F.pad(labels[:, 1:], (0, 1), value=self._loss.ignore_index)
-        only_mark_padding = self._loss.alpha == 1 and not self._loss.decoupled
-        if only_mark_padding and labels.is_cpu and self._loss.ignore_index not in labels.numpy():
-            return None  # a mask that leaves nothing out would show in a small model's step
-        return moved(labels, self._student.device)
+        return None if self._are_idle(labels) else moved(labels, self._student.device)
+
+    def _are_idle(self, labels: Tensor) -> bool:
+        """Whether they could only mark padding, and are known to mark none."""
+        loss = self._loss
+        if loss.alpha < 1 or loss.decoupled or not labels.is_cpu or labels.is_floating_point():
+            return False
+        return loss.ignore_index not in (labels.tolist() if labels.dim() == 1 else labels.numpy())
+
+    def _is_all_input(self, batch: Any) -> bool:
+        """A tensor, alone or with idle labels."""
+        if type(batch) not in (list, tuple):
+            return type(batch) is Tensor
+        if len(batch) == 2 and not (type(batch[1]) is Tensor and self._are_idle(batch[1])):
+            return False
+        return bool(batch) and type(batch[0]) is Tensor
 
     def _mask(self, batch: Any) -> Tensor | None:
         inputs = batch[0] if isinstance(batch, tuple | list) and batch else batch
@@ -154,7 +166,8 @@ class Teaching:
 
     def __call__(self, batch: Any) -> Tensor:
         output, theirs = self._outputs(batch)
-        if self._is_plain and type(batch) is type(output) is Tensor:  # a small step's short cut
+        # A short cut, since the search for masks and labels would show in a small model's step.
+        if self._is_plain and type(output) is Tensor and self._is_all_input(batch):
             return self._loss.of_logits(output, theirs[0], None, None)
         return self._between(self._loss, batch, output, theirs)
 

@@ -421,5 +421,5 @@ def test_labels_that_only_mark_padding(ignored):
     student, teacher, x = nn.Linear(16, 8), nn.Linear(16, 8), torch.randn(32, 16)
     labels = torch.where(torch.arange(32) < ignored, -100, 3)
     expected = cl.nn.DistillationLoss(logit_weight=0.05)(student(x[ignored:]), teacher(x[ignored:]))
-    history = cl.distill(student, teacher, [(x, labels)], hold_out=False)
-    assert history.losses == [pytest.approx(expected.item(), 1e-4)]
+    history = cl.distill(student, teacher, [(x, labels)] * 2, accumulate=2, hold_out=False)
+    assert history.losses == [pytest.approx(expected.item(), 1e-4)] * 2
