@@ -1,5 +1,6 @@
 """Finding, decoding and preprocessing images."""
 
+import multiprocessing
 import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -182,6 +183,7 @@ def training_loader(
     weight = next(model.parameters())
     # On the CPU, decoding is a small part of a step, and workers would take the model's cores.
     workers = 0 if weight.is_cpu else min(_MOST_WORKERS, len(os.sched_getaffinity(0)))
+    multiprocessing.set_forkserver_preload([__name__, "timm.data"])  # or each epoch imports them
     views = _Views(paths, preprocessing, weight.dtype)
     order = torch.Generator().manual_seed(seed)
     return DataLoader(views, batch, shuffle=True, num_workers=workers, generator=order)

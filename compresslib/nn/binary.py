@@ -13,7 +13,6 @@ from .activations import SignInput, centred, lacks_negatives, unfusable
 from .clipping import clip_after_steps
 from .latent import PackedProduct, draw_signs, straight_through
 from .layer import Coding, CompressedLayer, Conv2dShell, LinearShell
-from .notes import ModuleT
 
 Gradients = tuple[Tensor | None, Tensor, Tensor | None]
 
@@ -343,7 +342,7 @@ class BinaryConv2d(BinaryLayer, Conv2dShell):
         return to_input[0] if wanted[0] else None, to_weight, to_bias
 
 
-def unfreeze(model: ModuleT) -> ModuleT:
+def unfreeze[ModuleT: nn.Module](model: ModuleT) -> ModuleT:
     """Give frozen binary layers latent weights again, in place, and return the model."""
     for module in model.modules():
         if isinstance(module, BinaryLayer):

@@ -1,14 +1,13 @@
 """What compression leaves on a module: how to round it, and what to report about it."""
 
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from .layer import CompressedLayer
 
-ModuleT = TypeVar("ModuleT", bound=nn.Module)
 _ATTRIBUTE = "_compresslib_note"
 
 
@@ -49,7 +48,7 @@ def _rounded(tensor: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 @torch.no_grad()
-def freeze(model: ModuleT) -> ModuleT:
+def freeze[ModuleT: nn.Module](model: ModuleT) -> ModuleT:
     """End training, in place: pack binary layers and round the rest to storage precision.
 
     Returns the model. Call it before `save`, which is lossless and would otherwise keep every bit.

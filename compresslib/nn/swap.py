@@ -13,7 +13,7 @@ from .activations import takes_signs
 from .binary import BinaryConv2d, BinaryLayer, BinaryLinear
 from .codebook import CodebookConv2d, CodebookLinear
 from .layer import CompressedLayer
-from .notes import ModuleT, set_note
+from .notes import set_note
 
 LAYER_TYPES: tuple[type[CompressedLayer], ...] = (
     CodebookLinear,
@@ -53,7 +53,7 @@ def _labels(layer: Any) -> dict[str, Any]:
     return {name: value for name, value in vars(layer).items() if name not in own}
 
 
-def allocate(module: ModuleT, device: Any) -> ModuleT:
+def allocate[ModuleT: nn.Module](module: ModuleT, device: Any) -> ModuleT:
     """As `to_empty`, whose first use on meta tensors spends a second importing torch's compiler."""
     module._apply(lambda t: torch.empty_strided(t.shape, t.stride(), dtype=t.dtype, device=device))
     return module
@@ -74,7 +74,7 @@ def twin_of(
     return twin
 
 
-def copy_with(model: ModuleT, replacements: Mapping[Any, Any]) -> ModuleT:
+def copy_with[ModuleT: nn.Module](model: ModuleT, replacements: Mapping[Any, Any]) -> ModuleT:
     """A deep copy in which each key (a module or tensor) is its value, under all of its names."""
     memo = {id(old): new for old, new in replacements.items()}
     # deepcopy refuses tensors that came out of autograd, such as weight_norm's cached weight.

@@ -11,7 +11,7 @@ from ..quantize.methods import code_bits
 from .describe import plain_options
 from .manifest import Manifest, dtype_named, qualified, uncompiled
 
-Twins = dict[nn.Module, CompressedLayer]
+type Twins = dict[nn.Module, CompressedLayer]
 _CALL_HOOKS = "_forward_", "_backward_", "_is_full_backward_hook"
 
 

@@ -3,9 +3,8 @@
 import functools
 import types
 from collections.abc import Mapping
-from typing import Any, TypeVar, get_args, get_origin, get_type_hints
+from typing import Any, get_args, get_origin, get_type_hints
 
-T = TypeVar("T")
 _LARGEST_INTEGER = 1 << 62
 _hints = functools.cache(get_type_hints)
 
@@ -35,7 +34,7 @@ def check_known(fields: Mapping[str, Any], hints: Mapping[str, Any]) -> None:
         check(fields[name], hints[name], name)
 
 
-def build(kind: type[T], fields: Mapping[str, Any]) -> T:
+def build[T](kind: type[T], fields: Mapping[str, Any]) -> T:
     """A dataclass from its fields. One that is missing or unknown raises TypeError."""
     check_known(fields, _hints(kind))  # type: ignore[arg-type]
     return kind(**fields)

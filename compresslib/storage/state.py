@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import nn
 
-State = dict[str, Any]
+type State = dict[str, Any]
 
 
 def load_state(model: nn.Module, state: State, **options: bool) -> None:

@@ -29,7 +29,7 @@ from .progress import Callback
 from .settings import Log, Settings, cosine
 from .workdir import Folder
 
-Criterion = Callable[[Any, Any], Tensor]
+type Criterion = Callable[[Any, Any], Tensor]
 
 
 def _are_probabilities(labels: Tensor) -> bool:

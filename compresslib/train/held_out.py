@@ -15,7 +15,7 @@ from .world import World
 
 # One part in ten is held out, up to about this much.
 _PARTS, _MOST_SAMPLES, _MOST_BATCHES = 10, 1000, 32
-Split = tuple[Iterable[Any], list[Any]]  # to train on, and held out
+type Split = tuple[Iterable[Any], list[Any]]  # to train on, and held out
 
 
 def _count(batches: int, samples_each: int) -> int:

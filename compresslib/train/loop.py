@@ -32,7 +32,7 @@ from .statistics import (
 )
 from .workdir import Workdir
 
-Loss = Callable[[Any], Tensor]  # of a batch
+type Loss = Callable[[Any], Tensor]  # of a batch
 
 # Reading a loss makes the host wait for an accelerator, so it reads this many at a time.
 _UNREAD_LOSSES = 50

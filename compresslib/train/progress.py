@@ -9,7 +9,7 @@ from datetime import timedelta
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeElapsedColumn
 
-Callback = Callable[[str, float], None]
+type Callback = Callable[[str, float], None]
 RESUMING = "Resuming"
 _BAR_SECONDS, _LOG_SECONDS = 0.2, 15  # between updates
 

@@ -10,7 +10,7 @@ import torch
 
 from .loaders import samplers_of
 
-State = dict[str, Any]
+type State = dict[str, Any]
 
 
 def _generators(batches: Any) -> list[torch.Generator]:

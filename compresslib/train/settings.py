@@ -15,7 +15,7 @@ from .optimizers import has_scheduler
 from .progress import Callback
 from .workdir import Folder
 
-Log = Callable[[dict[str, float]], None]
+type Log = Callable[[dict[str, float]], None]
 
 
 @dataclass

@@ -16,7 +16,7 @@ from ..storage.atomic import replacing
 from .identity import digest
 from .world import World
 
-Folder = str | os.PathLike[str]
+type Folder = str | os.PathLike[str]
 _VERSION = 1
 
 

@@ -7,9 +7,10 @@ from functools import partial
 import numpy as np
 import pytest
 import torch
+from noisy import Noisy
 from torch import nn
 from torch.testing import assert_close
-from torch.utils.data import DataLoader, Dataset, DistributedSampler
+from torch.utils.data import DataLoader, DistributedSampler
 
 import compresslib as cl
 from compresslib.train import loop
@@ -17,20 +18,6 @@ from compresslib.train import loop
 
 class Killed(BaseException):
     pass
-
-
-class Noisy(Dataset):
-    """Draws from every global source, as augmentation does."""
-
-    def __init__(self):
-        self.rows = torch.randn(60, 2, 3, 3, generator=torch.Generator().manual_seed(1))
-
-    def __len__(self):
-        return len(self.rows)
-
-    def __getitem__(self, index):
-        noise = torch.randn(()) + random.random() + np.random.rand()
-        return self.rows[index] + 0.1 * noise, index % 4
 
 
 class Secretive:
