@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.utils.data import BatchSampler, DataLoader, RandomSampler, TensorDataset
 
 import compresslib as cl
-from compresslib.cli.display import progress_bar
+from compresslib.train.progress import progress_bar
 
 Data = tuple[Tensor, Tensor]  # bytes of pixels, and labels
 VARIANTS = {

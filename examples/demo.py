@@ -11,7 +11,7 @@ from torch import Tensor
 from torchvision import transforms
 
 import compresslib as cl
-from compresslib.cli.display import progress_bar
+from compresslib.train.progress import progress_bar
 
 MODEL = "timm/resnet18.tv_in1k"
 OUTPUT = Path("resnet18-demo.safetensors")
