@@ -34,7 +34,7 @@ class CompressedLayer(nn.Module):
     def __init__(self, *args: Any, device: Any, dtype: torch.dtype | None, **kwargs: Any) -> None:
         """Torch's own layer checks and normalises the arguments. The bias has no values yet."""
         super().__init__()
-        dense: Any = self._meta_layer(*args, **kwargs)
+        dense: Any = self.meta_layer(*args, **kwargs)
         for name in self.option_names:
             setattr(self, name, getattr(dense, name))
         self.weight_shape: tuple[int, ...] = tuple(dense.weight.shape)
@@ -48,8 +48,14 @@ class CompressedLayer(nn.Module):
         if "bias" in self._parameters:
             self._parameters["bias"] = self._parameters.pop("bias")
 
-    def _meta_layer(self, *args: Any, **kwargs: Any) -> nn.Module:
-        return self.dense_type(*args, device="meta", **kwargs)
+    @classmethod
+    def meta_layer(cls, *args: Any, **kwargs: Any) -> Any:
+        dense: Any = object.__new__(cls.dense_type)
+        # Drawing random weights on the meta device would spend a second importing sympy.
+        dense.reset_parameters = lambda: None
+        dense.__init__(*args, device="meta", **kwargs)
+        del dense.reset_parameters
+        return dense
 
     @classmethod
     def options_of(cls, layer: nn.Module) -> dict[str, Any]:
@@ -89,7 +95,7 @@ class CompressedLayer(nn.Module):
 
     def to_dense(self) -> nn.Module:
         """An ordinary torch layer with the same weight and bias."""
-        dense: Any = self._meta_layer(**self.options_of(self))
+        dense: Any = self.meta_layer(**self.options_of(self))
         trains = any(p.requires_grad for p in self.parameters() if p is not self.bias)
         weight = self.weight.detach().as_subclass(torch.Tensor)
         dense.weight = nn.Parameter(weight.contiguous(), trains)

@@ -48,7 +48,8 @@ def _labels(layer: Any) -> dict[str, Any]:
     """Plain attributes that a model hung on its layer, and may read in its forward."""
     compressed = isinstance(layer, CompressedLayer)
     kind: Any = compressed_type(layer, layer.representation if compressed else None)
-    plain = (kind if compressed else kind.dense_type)(**kind.options_of(layer), device="meta")
+    options = kind.options_of(layer)
+    plain = kind(**options, device="meta") if compressed else kind.meta_layer(**options)
     own = {*vars(plain), "channels_last"} if compressed else vars(plain)
     return {name: value for name, value in vars(layer).items() if name not in own}
 

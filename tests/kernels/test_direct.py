@@ -65,10 +65,14 @@ def test_modes_and_subclasses_see_the_op(name, layer, input):
     assert seen.count(f"compresslib.{name}.default") == 4
 
 
-def test_the_profiler_and_the_tracer_see_the_op(name, layer, input):
+def test_the_profiler_sees_the_op(name, layer, input):
     with torch.autograd.profiler.profile() as profile:
         layer(input)
     assert f"compresslib::{name}" in [event.name for event in profile.function_events]
+
+
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="this torch has no tracer")
+def test_the_tracer_sees_the_op(layer, input):
     with warnings.catch_warnings(action="ignore"):
         traced = torch.jit.trace(layer, input)
     assert torch.equal(traced(-input), layer(-input))
