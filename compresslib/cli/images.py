@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
-from ..storage.architectures import require
+from ..storage.extras import require
 from ..train.batches import main_outputs
 from ..train.progress import say
 

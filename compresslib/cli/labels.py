@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
-from ..storage.architectures import require
+from ..storage.extras import require
 from .images import find_images
 
 

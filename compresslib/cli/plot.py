@@ -4,8 +4,8 @@ from pathlib import Path
 
 from ..pipeline.report import Report
 from ..pipeline.sizes import format_size
-from ..storage.architectures import require
 from ..storage.atomic import replacing
+from ..storage.extras import require
 
 _FORMATS = "png", "svg", "pdf"
 _ROW_INCHES, _MOST_INCHES = 0.2, 200

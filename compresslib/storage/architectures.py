@@ -2,13 +2,15 @@
 
 import sys
 import zlib
-from importlib import import_module
+from contextlib import suppress
 from typing import Any
 
 import torch
 from torch import nn
 
-from . import schema
+from . import schema, torchvision_models, transformers_models
+from .extras import require
+from .likeness import is_alike, is_patched
 
 Facts = dict[str, Any]  # what a file says about its model as a whole
 _FACTS = {
@@ -17,76 +19,49 @@ _FACTS = {
     **dict.fromkeys(("architecture", "preprocessing"), dict),
     "labels": list,
 }
-_ARCHITECTURE = {"library": str, "name": str, "classes": int}
 _PREPROCESSING = ("input_size", "interpolation", "mean", "std", "crop_pct", "crop_mode")
 
 
 def check_facts(facts: Facts) -> None:
     """For those read from a file."""
     schema.check_known(facts, _FACTS)
-    if "architecture" in facts:
-        for key, hint in _ARCHITECTURE.items():
-            schema.check(facts["architecture"].get(key), hint, f"the architecture's {key}")
-
-
-def require(module: str, extra: str = "vision") -> Any:
-    try:
-        return import_module(module)
-    except ModuleNotFoundError as error:
-        raise ModuleNotFoundError(
-            f"this needs {error.name}: in compresslib's folder, run pip install '.[{extra}]'"
-        ) from error
+    if (architecture := facts.get("architecture")) is not None:
+        hints: dict[str, Any] = {"library": str, "name": str}
+        if architecture.get("library") == "transformers":
+            texts = dict[str, str]
+            hints |= {"config": dict, "implementations": texts, "buffers": texts}
+        else:
+            hints["classes"] = int
+        for key, hint in hints.items():
+            schema.check(architecture.get(key), hint, f"the architecture's {key}")
 
 
 def _settings(config: dict[str, Any]) -> dict[str, Any]:
     return {key: config[key] for key in _PREPROCESSING if config.get(key)}
 
 
-def build(facts: Facts) -> nn.Module:
-    """An untrained model."""
+def _timm_model(facts: Facts) -> nn.Module:
+    timm, name = require("timm"), facts["architecture"]["name"]
+    if name not in timm.list_models():
+        raise ValueError(f"this timm has no model {name!r}")
+    model: nn.Module = timm.create_model(name, num_classes=int(facts["architecture"]["classes"]))
+    vars(model)["pretrained_cfg"].update(_settings(facts.get("preprocessing", {})))
+    return model
+
+
+def build(facts: Facts, tensors: int, values: int) -> nn.Module:
+    """An untrained model, for a file whose `tensors` stand for at most so many `values`."""
     architecture = facts["architecture"]
-    library, name = architecture["library"], str(architecture["name"])
-    if library not in ("timm", "torchvision"):
-        raise ValueError(f"cannot build a model from {library!r}; pass the model to load into")
-    package = require(library)
-    if name not in (package if library == "timm" else package.models).list_models():
-        raise ValueError(f"this {library} has no model {name!r}; pass the model to load into")
-    classes = int(architecture["classes"])
-    # Not on the meta device: a file lacks the buffers that a constructor computes.
+    library = architecture["library"]
     with torch.random.fork_rng(devices=[]):
+        if library == "transformers":
+            return transformers_models.build(architecture, tensors, values)
+        # Not on the meta device: a file lacks the buffers that a constructor computes.
         if library == "timm":
-            model: nn.Module = package.create_model(name, num_classes=classes)
-            vars(model)["pretrained_cfg"].update(_settings(facts.get("preprocessing", {})))
-            return model
-        if name not in package.models.list_models(package.models):
-            raise ValueError(f"{name!r} is not an image classifier; pass the model to load into")
-        model = package.models.get_model(name, num_classes=classes)
-        return model
-
-
-def _outline(model: nn.Module) -> list[Any]:
-    """Each module's type and plain settings."""
-    plain = (bool, int, float, str, tuple)
-    return [
-        (
-            name,
-            type(module),
-            {
-                key: value
-                for key, value in vars(module).items()
-                if isinstance(value, plain) and key != "training"
-            },
-        )
-        for name, module in model.named_modules()
-    ]
-
-
-def rebuilds(architecture: dict[str, Any], model: nn.Module) -> bool:
-    """Whether `build` gives this very model; its owner may have changed it since."""
-    try:
-        return _outline(build({"architecture": architecture})) == _outline(model)
-    except ValueError:
-        return False
+            return _timm_model(facts)
+        if library == "torchvision":
+            return torchvision_models.build(architecture)
+    raise ValueError(f"there are no models from {library!r}")
 
 
 def configured(model: nn.Module) -> Facts:
@@ -98,17 +73,26 @@ def configured(model: nn.Module) -> Facts:
     return {"preprocessing": _settings(config)} | ({"labels": list(names)} if names else {})
 
 
+def _architecture_of(model: Any) -> dict[str, Any] | None:
+    if configured(model) and "timm" in sys.modules:
+        name, classes = model.pretrained_cfg.get("architecture"), getattr(model, "num_classes", 0)
+        architecture = {"library": "timm", "name": name, "classes": classes}
+        with suppress(ValueError):
+            if is_alike(model, _timm_model({"architecture": architecture})):
+                return architecture
+    library = type(model).__module__.partition(".models.")[0]
+    if library == "transformers" and not is_patched(model):
+        return transformers_models.architecture_of(model)
+    if library == "torchvision" and not is_patched(model):
+        return torchvision_models.architecture_of(model)
+    return None
+
+
 def identify(model: nn.Module) -> Facts:
-    """The same, with the architecture if its name builds this very model."""
-    facts = configured(model)
-    if facts and "timm" in sys.modules:
-        name, classes = (
-            getattr(model, "pretrained_cfg", {}).get("architecture"),
-            getattr(model, "num_classes", 0),
-        )
-        if rebuilds(architecture := {"library": "timm", "name": name, "classes": classes}, model):
-            facts["architecture"] = architecture
-    return facts
+    """The same, with the architecture if that builds this very model."""
+    with torch.random.fork_rng(devices=[]):
+        architecture = _architecture_of(model)
+    return configured(model) | ({"architecture": architecture} if architecture else {})
 
 
 def fingerprint(model: nn.Module) -> str:

@@ -93,10 +93,17 @@ def _named_model(manifest: Manifest, path: Path) -> nn.Module:
     if "architecture" not in manifest.facts:
         raise ValueError(f"{path} does not name an architecture; pass the model to load into")
     # The classifier is built at the size that the file asks for, so it must hold one that large.
-    classes = manifest.facts["architecture"]["classes"]
+    classes = manifest.facts["architecture"].get("classes")
     if classes and not any(entry.count and classes in entry.shape for entry in manifest.tensors):
         raise ValueError(f"{path} claims {classes} classes, and holds no tensor of that size")
-    return architectures.build(manifest.facts)
+    blocks = {name: spec.settings.get("block", 1) for name, spec in manifest.layers.items()}
+    values = sum(e.count * blocks.get(e.names[0].rpartition(".")[0], 1) for e in manifest.tensors)
+    try:
+        return architectures.build(manifest.facts, len(manifest.tensors), values)
+    except ValueError as error:
+        raise ValueError(
+            f"cannot build the model that {path} names: {error}; pass the model to load into"
+        ) from None
 
 
 def _state(manifest: Manifest, parts: list[Tensor], slots: dict[str, Any]) -> State:
