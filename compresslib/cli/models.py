@@ -14,25 +14,36 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 from torch import nn
 
-from ..storage.architectures import Facts, configured, fingerprint, rebuilds, require
+from ..storage.architectures import Facts, configured, fingerprint
+from ..storage.extras import require
 from .images import Preprocessing
+from .pretrained import image_facts, open_pretrained
 
 _FACTORY = re.compile(r"[\w.]+:[\w.]+")
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_FORMS = "a timm model's Hugging Face id or folder, torchvision/NAME, or package.module:factory"
+FORMS = "a timm or transformers model's id or folder, torchvision/NAME, or package.module:factory"
 
 
 @dataclass
 class Source:
     model: nn.Module
     facts: Facts  # for the file
+    location: str | None = None  # a transformers model's id or folder
 
 
-def _timm(location: str, config: Path, pretrained: bool) -> Source:
-    if "architecture" not in json.loads(config.read_text("utf-8-sig")):
-        raise ValueError(f"{location.partition(':')[2]} is not a timm model; give {_FORMS}")
-    model = require("timm").create_model(location, pretrained=pretrained)
-    return Source(model, configured(model))
+def _from_config(name: str, place: str, config: Path, pretrained: bool) -> Source:
+    """`place` is timm's word for where `name` is."""
+    try:
+        settings = dict(json.loads(config.read_text("utf-8-sig")))
+    except (ValueError, TypeError) as error:
+        raise ValueError(f"{config} is not a JSON object: {error}") from None
+    if "architecture" in settings:
+        model = require("timm").create_model(f"{place}:{name}", pretrained=pretrained)
+        return Source(model, configured(model))
+    if "model_type" not in settings:
+        raise ValueError(f"{name} is not a timm or transformers model")
+    model = open_pretrained(name, settings, pretrained)
+    return Source(model, image_facts(name) if model.main_input_name == "pixel_values" else {}, name)
 
 
 def _from_hub(name: str, pretrained: bool) -> Source:
@@ -40,7 +51,7 @@ def _from_hub(name: str, pretrained: bool) -> Source:
         config = require("huggingface_hub").hf_hub_download(name, "config.json")
     except OSError as error:
         raise OSError(f"cannot fetch {name} from Hugging Face: {error}") from None
-    return _timm(f"hf-hub:{name}", Path(config), pretrained)
+    return _from_config(name, "hf-hub", Path(config), pretrained)
 
 
 def _torchvision(name: str, weights: dict[str, Any] | None) -> Source:
@@ -66,9 +77,7 @@ def _torchvision(name: str, weights: dict[str, Any] | None) -> Source:
         recipe.std,
         crop / (recipe.resize_size[0] + 1e-6),  # timm floors the size that it derives
     )
-    architecture = {"library": "torchvision", "name": name, "classes": classes}
-    named = {"architecture": architecture} if rebuilds(architecture, model) else {}
-    return Source(model, {"preprocessing": asdict(preprocessing), **named})
+    return Source(model, {"preprocessing": asdict(preprocessing)})
 
 
 def _from_factory(name: str) -> Source:
@@ -126,7 +135,7 @@ def open_published(name: str, state: dict[str, Any] | None = None) -> Source:
 def open_model(name: str, weights: Path | None) -> Source:
     state = _read_weights(weights) if weights else None
     if Path(name).is_dir():
-        source = _timm(f"local-dir:{name}", Path(name, "config.json"), state is None)
+        source = _from_config(name, "local-dir", Path(name, "config.json"), state is None)
     elif _FACTORY.fullmatch(name):
         source = _from_factory(name)
     elif is_published(name) and not Path(name).exists():
@@ -134,7 +143,7 @@ def open_model(name: str, weights: Path | None) -> Source:
         if state is None:
             source.facts["origin"] = name
     else:
-        raise ValueError(f"{name!r} is not {_FORMS}")
+        raise ValueError(f"{name!r} is not {FORMS}")
     if weights and state:
         _load_weights(source.model, state, weights)
     source.model.eval()
