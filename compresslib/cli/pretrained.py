@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import asdict
 from typing import Any
 
+import numpy as np
 from torch import nn
 
 from ..storage.architectures import Facts
@@ -67,10 +68,10 @@ def _preprocessing(processor: Any) -> Preprocessing:
         share = processor.crop_pct
     # timm's transforms divide by 255, whatever the model expects.
     unit = 255 * (processor.rescale_factor if wanted("rescale") else 1)
-    mean, std = (processor.image_mean, processor.image_std) if wanted("normalize") else (0, 1)
+    given = (processor.image_mean, processor.image_std) if wanted("normalize") else (0, 1)
     mean, std = (
-        [round(value / unit, 9) for value in (given if hasattr(given, "__len__") else [given] * 3)]
-        for given in (mean, std)
+        np.round(np.divide(each if np.ndim(each) else [each] * 3, unit), 9).tolist()
+        for each in given
     )
     keeps_shape = processor.size.get("shortest_edge") and not (
         getattr(processor, "crop_pct", None) and height >= 384

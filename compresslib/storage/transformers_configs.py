@@ -52,7 +52,7 @@ def _is_public(config: Any, key: str, value: Any) -> bool:
 
 def _kept(config: Any, settings: Settings) -> Settings:
     inner = {id(part) for _, part in parts_of(config)}
-    kept = {}
+    kept: Settings = {}
     for key, value in settings.items():
         if id(part := vars(config).get(key)) in inner:
             kept[key] = _kept(part, value)
