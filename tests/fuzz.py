@@ -145,6 +145,7 @@ def _state(model):
 def _check_read(data, model):
     """The model holds what the reference reader finds, and its kernels keep within bounds."""
     import reference_reader
+    import samples
     import torch
 
     manifest, tensors = reference_reader.read(data)
@@ -156,11 +157,8 @@ def _check_read(data, model):
     for name, tensor in state.items():
         ours, theirs = (t.flatten().clone().view(torch.uint8) for t in (tensor, tensors[name]))
         assert torch.equal(ours, theirs), name
-    if {t.dtype for t in state.values() if t.is_floating_point()} == {torch.float32}:
-        first = next(m for m in model.modules() if not list(m.children()))
-        shape = (first.in_channels, 10, 10) if hasattr(first, "stride") else (first.in_features,)
-        if all(t.dtype == torch.int64 for t in state.values() if not t.is_floating_point()):
-            model.eval()(torch.randn(2, *shape))
+    if {t.dtype for t in state.values()} <= {torch.float32, torch.int64}:
+        model.eval()(samples.input_for(model))
 
 
 @functools.cache
@@ -177,7 +175,7 @@ def loader_case(seed, folder):
     import compresslib as cl
     from compresslib.pipeline.report import report_of
     from compresslib.storage import container
-    from compresslib.storage.dense_export import stand_in
+    from compresslib.storage.dense_export import export_dense
 
     rng, path = random.Random(seed), Path(folder, "file")
     original, build = rng.choice(_samples())
@@ -186,7 +184,7 @@ def loader_case(seed, folder):
     if kind < 2:
         data = damaged(original, rng)
     elif kind == 2:
-        data = sealed(rng.choice([version, 1, 2, 3]), damaged(manifest, rng), payload)
+        data = sealed(rng.choice([version, 1, 2, 3, 4]), damaged(manifest, rng), payload)
     elif kind < 6:
         start = rng.randrange(len(payload))
         data = sealed(version, manifest, payload[:start] + damaged(payload[start:], rng))
@@ -198,7 +196,7 @@ def loader_case(seed, folder):
         found = container.read(path)[0]
         report_of(found).to_dict()
         if rng.random() < 0.3:  # as the export command does, with no model to hold the file to
-            cl.load(path, stand_in(found))
+            export_dense(path, path.with_name("dense"))
         if "architecture" in found.facts:
             cl.load(path)
     except ValueError:

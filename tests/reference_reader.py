@@ -68,12 +68,16 @@ def read(data):
 
 
 def weight(manifest, tensors, layer):
-    """A compressed layer's weight, with a row for each output."""
+    """A compressed layer's weight, with its values in torch's order."""
     spec, prefix = manifest["layers"][layer], layer and f"{layer}."
     own = {name.removeprefix(prefix): t for name, t in tensors.items() if name.startswith(prefix)}
     if spec.get("representation", "codebook") == "codebook":
         rows = own["codebook"][own["codes"]].flatten(1)
-        return rows[:, : spec["weights"] // len(rows)] * own["scales"][:, None]
+        rows = rows[:, : spec["weights"] // len(rows)] * own["scales"][:, None]
+        if spec["kind"].startswith("ConvTranspose"):
+            groups, taps = spec["options"]["groups"], math.prod(spec["options"]["kernel_size"])
+            return rows.view(groups, len(rows) // groups, -1, taps).transpose(1, 2)
+        return rows.T if spec["kind"] == "Conv1D" else rows
     if spec["frozen"]:
         return (1 - 2 * own["bits"]) * own["scales"][:, None]
     latent = own["latent"].flatten(1)

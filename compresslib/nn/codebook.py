@@ -1,6 +1,7 @@
 """Drop-in layers whose weight is `scales[:, None] * codebook[codes]`."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +11,7 @@ from .. import ops
 from ..ops._codebook_layout import zero_codes
 from ..ops.codebook import convolve, try_linear
 from ..quantize.methods import CODEBOOK_DTYPE, PQ, SCALE_DTYPE
-from .layer import Coding, CompressedLayer, Conv2dShell, LinearShell
+from .layer import Coding, CompressedLayer, Conv2dShell, LinearShell, groups_of
 from .notes import annotate, freeze
 
 
@@ -77,6 +78,19 @@ class CodebookLayer(CompressedLayer):
         table = self.codebook
         self.pruned = table.shape[1] == 1 and not table.is_meta and bool(table[0] == 0)
 
+    def share_weight(self, other: "CodebookLayer") -> None:
+        """Tie this layer's weight to that of `other`."""
+        self.codes, self.codebook, self.scales = other.codes, other.codebook, other.scales
+        self.pruned = other.pruned
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        codes, codebook = self._buffers.get("codes"), self._parameters.get("codebook")
+        super()._apply(fn, recurse)
+        # Torch moves a parameter in place but replaces a buffer, which would untie shared codes.
+        if codes is not None and codes is not self.codes and codebook is self.codebook:
+            codes.data, self.codes = self.codes, codes
+        return self
+
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *args: Any) -> None:
         super()._load_from_state_dict(state, prefix, *args)
         if prefix + "codebook" in state:
@@ -92,7 +106,7 @@ class CodebookLayer(CompressedLayer):
     def weight(self) -> Tensor:
         """The decoded weight, differentiable in the codebook and scales. It is not kept."""
         matrix = ops.codebook_decode(self.codes, self.codewords, self.scales, self.columns)
-        return matrix.reshape(self.weight_shape)
+        return self.weight_of(matrix, self.weight_shape, groups_of(self))
 
     def _operands(self) -> tuple[Any, Any, Any, Any]:
         """Codes, codewords, scales and bias, without the slow `Module.__getattr__`."""

@@ -1,14 +1,14 @@
 """What every drop-in layer has, however it holds its weight."""
 
 import contextlib
-import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import SimpleNamespace
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
+from torch.nn.modules.conv import _ConvNd
 
 from ..ops._window import Window, make_window
 
@@ -21,12 +21,26 @@ class Coding(NamedTuple):
     levels: int  # that each can take
 
 
+def on_meta(kind: type[nn.Module], *args: Any, **kwargs: Any) -> Any:
+    """Without drawing values, which on the meta device imports torch's compiler."""
+    layer: Any = object.__new__(kind)
+    vars(layer)["reset_parameters"] = lambda: None
+    layer.__init__(*args, device="meta", **kwargs)
+    del vars(layer)["reset_parameters"]
+    return layer
+
+
+def groups_of(layer: nn.Module) -> int:
+    return layer.groups if isinstance(layer, _ConvNd | ConvShell) else 1
+
+
 class CompressedLayer(nn.Module):
     """Stands in for a torch layer. A representation adds the tensors, and a shell the options."""
 
     dense_type: type[nn.Module]
     # That layer's constructor arguments, which are its attributes too, apart from `bias`.
     option_names: tuple[str, ...]
+    optional_bias = True  # the constructor has that argument too
     representation: str
 
     bias: nn.Parameter | None
@@ -34,13 +48,13 @@ class CompressedLayer(nn.Module):
     def __init__(self, *args: Any, device: Any, dtype: torch.dtype | None, **kwargs: Any) -> None:
         """Torch's own layer checks and normalises the arguments. The bias has no values yet."""
         super().__init__()
-        dense: Any = self.meta_layer(*args, **kwargs)
+        dense: Any = on_meta(self.dense_type, *args, **kwargs)
         for name in self.option_names:
             setattr(self, name, getattr(dense, name))
         self.weight_shape: tuple[int, ...] = tuple(dense.weight.shape)
-        self.rows, self.columns = self.weight_shape[0], math.prod(self.weight_shape[1:])
+        self.rows, self.columns = self.matrix_of(dense.weight, groups_of(dense)).shape
         self.register_parameter("bias", None)
-        if dense.bias is not None:
+        if getattr(dense, "bias", None) is not None:
             self.bias = nn.Parameter(torch.empty(self.rows, device=device, dtype=dtype))
 
     def _put_bias_last(self) -> None:
@@ -49,19 +63,25 @@ class CompressedLayer(nn.Module):
             self._parameters["bias"] = self._parameters.pop("bias")
 
     @classmethod
-    def meta_layer(cls, *args: Any, **kwargs: Any) -> Any:
-        dense: Any = object.__new__(cls.dense_type)
-        # Drawing random weights on the meta device would spend a second importing sympy.
-        dense.reset_parameters = lambda: None
-        dense.__init__(*args, device="meta", **kwargs)
-        del dense.reset_parameters
-        return dense
+    def base_of(cls, kind: type) -> type | None:
+        """The class that this one stands in for, if `kind` derives from it."""
+        return cls.dense_type if issubclass(kind, cls.dense_type) else None
+
+    @staticmethod
+    def matrix_of(weight: Tensor, groups: int) -> Tensor:
+        """A dense weight with a row for each output."""
+        return weight.flatten(1)
+
+    @staticmethod
+    def weight_of(matrix: Tensor, shape: Sequence[int], groups: int) -> Tensor:
+        """The inverse of `matrix_of`."""
+        return matrix.reshape(shape)
 
     @classmethod
     def options_of(cls, layer: nn.Module) -> dict[str, Any]:
         """The constructor arguments of a layer of this kind, dense or not."""
         options = {name: getattr(layer, name) for name in cls.option_names}
-        return options | {"bias": layer.bias is not None}
+        return options | ({"bias": layer.bias is not None} if cls.optional_bias else {})
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -95,7 +115,7 @@ class CompressedLayer(nn.Module):
 
     def to_dense(self) -> nn.Module:
         """An ordinary torch layer with the same weight and bias."""
-        dense: Any = self.meta_layer(**self.options_of(self))
+        dense: Any = on_meta(self.dense_type, **self.options_of(self))
         trains = any(p.requires_grad for p in self.parameters() if p is not self.bias)
         weight = self.weight.detach().as_subclass(torch.Tensor)
         dense.weight = nn.Parameter(weight.contiguous(), trains)
@@ -106,22 +126,21 @@ class CompressedLayer(nn.Module):
     def extra_repr(self) -> str:
         settings = (f"{name}={value}" for name, value in self.settings.items() if value)
         # No real layer: `vmap` asks for this, and forbids the random numbers that making one draws.
-        options = self.options_of(self) | {"bias": self.bias, "output_padding": (0, 0)}
+        options = {"output_padding": ()} | self.options_of(self) | {"bias": self.bias}
         dense: Any = SimpleNamespace(**options)
         return ", ".join([self.dense_type.extra_repr(dense), *settings])
 
 
 class LinearShell(CompressedLayer):
-    dense_type = nn.Linear
-    option_names = ("in_features", "out_features")
+    dense_type: type[nn.Module] = nn.Linear
+    option_names: tuple[str, ...] = ("in_features", "out_features")
 
     in_features: int
     out_features: int
 
 
-class Conv2dShell(CompressedLayer):
-    dense_type = nn.Conv2d
-    option_names = (
+class ConvShell(CompressedLayer):
+    option_names: tuple[str, ...] = (
         "in_channels",
         "out_channels",
         "kernel_size",
@@ -132,15 +151,13 @@ class Conv2dShell(CompressedLayer):
         "padding_mode",
     )
 
-    kernel_size: tuple[int, int]
-    stride: tuple[int, int]
-    padding: str | tuple[int, int]
-    dilation: tuple[int, int]
+    kernel_size: tuple[int, ...]
+    stride: tuple[int, ...]
+    padding: str | tuple[int, ...]
+    dilation: tuple[int, ...]
     groups: int
     padding_mode: str
 
-    # The format of the weight that it stands for. As in torch, the output then has it too.
-    channels_last = False
     # The options as they were at first, and their window. Making one takes as long as a small call.
     _known_window: tuple[Any, Window] | None = None
 
@@ -148,6 +165,29 @@ class Conv2dShell(CompressedLayer):
         super().__init__(*args, **kwargs)
         with contextlib.suppress(ValueError):  # as in torch, the first call reports bad options
             self._known_window = self._window_options(), self._window()
+
+    def _padded(self, input: Tensor) -> Tensor:
+        """The input with any padding but zeros."""
+        if self.padding_mode == "zeros":
+            return input
+        return F.pad(input, edge_padding(self), self.padding_mode)
+
+    def _window_options(self) -> tuple[Any, Any, Any, Any, int]:
+        """With the padding that `_padded` leaves to do."""
+        padding = self.padding if self.padding_mode == "zeros" else (0,) * len(self.stride)
+        return self.kernel_size, self.stride, padding, self.dilation, self.groups
+
+    def _window(self) -> Window:
+        options = self._window_options()
+        known = self._known_window
+        return known[1] if known and known[0] == options else make_window(*options)
+
+
+class Conv2dShell(ConvShell):
+    dense_type = nn.Conv2d
+
+    # The format of the weight that it stands for. As in torch, the output then has it too.
+    channels_last = False
 
     @property
     def memory_format(self) -> torch.memory_format:
@@ -162,22 +202,6 @@ class Conv2dShell(CompressedLayer):
 
     def to_dense(self) -> nn.Module:
         return super().to_dense().to(memory_format=self.memory_format)
-
-    def _padded(self, input: Tensor) -> Tensor:
-        """The input with any padding but zeros."""
-        if self.padding_mode == "zeros":
-            return input
-        return F.pad(input, edge_padding(self), self.padding_mode)
-
-    def _window_options(self) -> tuple[Any, Any, Any, Any, int]:
-        """With the padding that `_padded` leaves to do."""
-        padding = self.padding if self.padding_mode == "zeros" else (0, 0)
-        return self.kernel_size, self.stride, padding, self.dilation, self.groups
-
-    def _window(self) -> Window:
-        options = self._window_options()
-        known = self._known_window
-        return known[1] if known and known[0] == options else make_window(*options)
 
 
 def edge_padding(conv: Any) -> list[int]:

@@ -10,18 +10,35 @@ from torch import Tensor, nn
 
 from ..ops._window import is_channels_last
 from .activations import takes_signs
+from .attention import SplitAttention
+from .behaviour import adds_behaviour, has_hooks
 from .binary import BinaryConv2d, BinaryLayer, BinaryLinear
-from .codebook import CodebookConv2d, CodebookLinear
-from .layer import CompressedLayer
+from .codebook import CodebookConv2d, CodebookLayer, CodebookLinear
+from .convolutions import (
+    CodebookConv1d,
+    CodebookConv3d,
+    CodebookConvTranspose1d,
+    CodebookConvTranspose2d,
+    CodebookConvTranspose3d,
+)
+from .embedding import CodebookEmbedding
+from .gpt2 import CodebookTransposedLinear
+from .layer import CompressedLayer, on_meta
 from .notes import set_note
 
 LAYER_TYPES: tuple[type[CompressedLayer], ...] = (
     CodebookLinear,
+    CodebookTransposedLinear,
+    CodebookEmbedding,
+    CodebookConv1d,
     CodebookConv2d,
+    CodebookConv3d,
+    CodebookConvTranspose1d,
+    CodebookConvTranspose2d,
+    CodebookConvTranspose3d,
     BinaryLinear,
     BinaryConv2d,
 )
-_HARMLESS = {"__init__", "__repr__", "reset_parameters", "extra_repr"}
 
 
 def compressed_type(
@@ -30,18 +47,38 @@ def compressed_type(
     """A compressed layer that can stand in for this one, which may be compressed already."""
     original = layer.dense_type if isinstance(layer, CompressedLayer) else type(layer)
     kinds = (kind for kind in LAYER_TYPES if representation in (None, kind.representation))
-    return next((kind for kind in kinds if issubclass(original, kind.dense_type)), None)
+    return next((kind for kind in kinds if kind.base_of(original)), None)
 
 
-def adds_behaviour(layer: nn.Module, parent: type) -> bool:
-    """Whether a swap would lose methods or attributes that the layer's class adds to `parent`."""
-    return "forward" in vars(layer) or any(
-        name not in _HARMLESS
-        for kind in type(layer).__mro__
-        if kind not in parent.__mro__
-        for name, value in vars(kind).items()
-        if callable(value) or not name.startswith("__")
-    )
+def has_own_behaviour(layer: nn.Module) -> bool:
+    """Of a dense layer that has a compressed type: whether a swap would lose some."""
+    kind: Any = compressed_type(layer)
+    base = kind.base_of(type(layer))
+    return adds_behaviour(layer, base, type(layer) is not base and bool(_labels(layer)))
+
+
+def splitting_obstacle(attention: Any) -> str:
+    """Why torch's attention must keep its packed projections; empty if it need not."""
+    if adds_behaviour(attention, nn.MultiheadAttention):
+        return f"{type(attention).__name__} has its own behaviour"
+    if any(map(has_hooks, attention.modules())):
+        return "has hooks"
+    out = attention.out_proj
+    plain = isinstance(out, nn.Linear) and not has_own_behaviour(out)
+    if not plain or any(
+        name.count("_proj_") and name not in attention._parameters for name in vars(attention)
+    ):
+        return "has projections that are not plain"
+    return ""
+
+
+def leave_nested_path(model: nn.Module) -> None:
+    """An encoder nests a padded batch for torch's fused layers, and no others can take that."""
+    for module in model.modules():
+        if isinstance(module, nn.TransformerEncoder) and any(
+            takes_signs(part) or isinstance(part, SplitAttention) for part in module.modules()
+        ):
+            module.use_nested_tensor = False
 
 
 def _labels(layer: Any) -> dict[str, Any]:
@@ -49,7 +86,7 @@ def _labels(layer: Any) -> dict[str, Any]:
     compressed = isinstance(layer, CompressedLayer)
     kind: Any = compressed_type(layer, layer.representation if compressed else None)
     options = kind.options_of(layer)
-    plain = kind(**options, device="meta") if compressed else kind.meta_layer(**options)
+    plain = kind(**options, device="meta") if compressed else on_meta(kind.dense_type, **options)
     own = {*vars(plain), "channels_last"} if compressed else vars(plain)
     return {name: value for name, value in vars(layer).items() if name not in own}
 
@@ -108,19 +145,33 @@ def replace(model: nn.Module, replacements: Mapping[Any, Any]) -> nn.Module:
     return root
 
 
-def decompress(model: nn.Module) -> nn.Module:
-    """A copy of `model` with ordinary torch layers that give the same outputs."""
-    replacements = {}
+def with_dense_layers(model: nn.Module) -> nn.Module:
+    """As `decompress`, but each layer keeps its name, since attention stays split."""
+    replacements: dict[Any, Any] = {}
+    weights: dict[Any, Any] = {}  # by the tensors, which tied layers share
     for layer in model.modules():
         if isinstance(layer, CompressedLayer):
             dense = replacements[layer] = layer.to_dense()
             vars(dense).update(_labels(layer))
             vars(dense).update({k: copy.copy(v) for k, v in vars(layer).items() if "_hook" in k})
+            if layer.bias is not None:  # other modules may hold it too
+                dense.bias = replacements.setdefault(layer.bias, dense.bias)
             if isinstance(layer, BinaryLayer):
                 layer.sign_inputs(dense)
+            elif isinstance(layer, CodebookLayer):
+                tensors = layer.codes, layer.codebook, layer.scales
+                dense.weight = weights.setdefault(tensors, dense.weight)
     plain_model = copy_with(model, replacements)
     for module in plain_model.modules():
         set_note(module, None)
-        if isinstance(module, nn.TransformerEncoder) and any(map(takes_signs, module.modules())):
-            module.use_nested_tensor = False  # whose signs cannot be taken
+    leave_nested_path(plain_model)
     return plain_model
+
+
+def decompress(model: nn.Module) -> nn.Module:
+    """A copy of `model` with ordinary torch layers that give the same outputs."""
+    plain = with_dense_layers(model)
+    split = (module for module in plain.modules() if isinstance(module, SplitAttention))
+    # Torch's own would skip the hooks of its projections, such as those that take signs.
+    joined = {m: m.joined() for m in split if not any(map(has_hooks, m.children()))}
+    return replace(plain, joined)

@@ -67,7 +67,12 @@ def pack_codes(indices: Tensor, centroids: int) -> Tensor:
 def unpack_codes(codes: Tensor, centroids: int, rows: int, blocks: int) -> Tensor:
     """The inverse of `pack_codes`, as int32. Damaged codes come out as the kernels read them."""
     check_codes(codes, centroids, rows, blocks)
-    indices = codes.transpose(1, 2).flatten(0, 1)[:rows]
+    return unpack_rows(codes.transpose(1, 2).flatten(0, 1)[:rows], centroids, blocks)
+
+
+def unpack_rows(units: Tensor, centroids: int, blocks: int) -> Tensor:
+    """The same for units of shape (rows, units)."""
+    indices = units
     places = _codes_per_unit(centroids)
     if places > 1:
         indices = torch.stack([indices >> shift for shift in range(0, 8, 8 // places)], 2)

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from ._codebook_layout import unpack_codes
+from ._codebook_layout import TILE_ROWS, unpack_codes, unpack_rows
 from ._registry import check_same_device, define, follow_autocast
 from ._window import Window
 
@@ -23,6 +23,16 @@ def decode_reference(
     blocks = F.embedding(_indices(codes, codebook, scales, columns), codebook)
     dense = blocks.flatten(1)[:, :columns] * scales[:, None]
     return dense.unflatten(1, (columns // taps, taps)).transpose(1, 2).flatten(1).contiguous()
+
+
+def decode_rows(
+    codes: Tensor, codebook: Tensor, scales: Tensor, columns: int, rows: Tensor
+) -> Tensor:
+    """Those rows of the weight, whose numbers are checked as an embedding's are."""
+    own_scales = F.embedding(rows, scales[:, None])
+    units = codes[rows // TILE_ROWS, :, rows % TILE_ROWS]
+    indices = unpack_rows(units, len(codebook), -(-columns // codebook.shape[1]))
+    return F.embedding(indices, codebook).flatten(1)[:, :columns] * own_scales
 
 
 def gradient_reference(

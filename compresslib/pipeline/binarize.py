@@ -8,20 +8,24 @@ from torch import Tensor, nn
 
 from ..nn.activations import centred, lacks_negatives
 from ..nn.binary import BinaryLayer
-from ..nn.swap import twin_of
+from ..nn.swap import compressed_type, twin_of
 from ..quantize.allocation import Option
 from ..quantize.methods import PQ, Binary, Dense
 from .calibration import Calibration
 from .draft import draft, facts_of, narrowed_by
-from .layers import GROUPED, Layer, find_layers
-from .rules import Rules, match_rules
+from .layers import Layer, check_values, find_layers
+from .rules import Rules, match_rules, method_for
 from .signed_inputs import signed_inputs
 from .survey import hooked
 
 
 def binary_option(layer: Layer, method: Binary) -> Option:
-    if layer.obstacle not in ("", GROUPED):
+    if layer.obstacle:
         return Option(Dense(), 0, reason=layer.obstacle)
+    if layer.tied or layer.shares_bias:
+        return Option(Dense(), 0, reason="shares a tensor with another layer")
+    if compressed_type(layer.module, "binary") is None:
+        return Option(Dense(), 0, reason=f"{type(layer.module).__name__} has no binary form")
     return Option(method, 0)
 
 
@@ -99,11 +103,12 @@ def binarize(
         rules: `Binary(...)` or `Dense()` by whole name, glob or layer type. They win over the two
             above.
     """
+    check_values(model)
     default, layers = Binary(activations, stochastic), find_layers(model)
     methods = match_rules(model, rules or {})
     choices = {}
     for layer in layers:
-        method = methods.get(layer.module, default)
+        method = method_for(layer, methods) or default
         if isinstance(method, PQ):
             raise ValueError(f"binarize takes Binary and Dense rules; for {method} use compress")
         if isinstance(method, Binary):

@@ -70,7 +70,7 @@ def quantize_layer(
         return 8 * (coded_bytes(indices, method) - most_bytes) / indices.numel()
 
     rounds = 4
-    if method.block == 1 and not objective.hessians:
+    if method.block == 1 and not (objective.hessians or layer.lookups):
         objective, rounds = assumed_objective(objective.target, layer.module.weight.shape[2:]), 0
     limited = most_bytes is not None and most_bytes < method.packed_bytes(layer.rows, layer.columns)
     return quantize(

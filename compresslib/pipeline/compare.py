@@ -24,6 +24,8 @@ from ..train.batches import (
     map_tensors,
     samples_in,
 )
+from ..train.detectors import head_outputs, image_by_image, is_detector
+from ..train.padding import real_positions
 from .tables import Printable, table
 
 
@@ -90,11 +92,13 @@ def _labels(batch: Any, logits: Tensor) -> Tensor | None:
     return labels.to(logits.device)
 
 
-def _sums(dense: Tensor, small: Tensor) -> dict[str, Tensor | int]:
+def _sums(dense: Tensor, small: Tensor, batch: Any) -> dict[str, Tensor | int]:
     if dense.shape != small.shape:
         raise ValueError(
             f"the outputs differ in shape: {tuple(dense.shape)} and {tuple(small.shape)}"
         )
+    if (real := real_positions(batch, dense.shape[:-1])) is not None:
+        dense, small = dense[real], small[real]
     masked = dense.isinf() & (dense == small)
     sums: dict[str, Tensor | int] = {
         "error": (dense - small).masked_fill(masked, 0).double().square().sum(),
@@ -119,6 +123,8 @@ def compare(
 
     Top-1 needs (input, label) batches; negative labels are skipped. `dense` may be None.
     """
+    if forward is None and is_detector(small):
+        batches, forward = image_by_image(dense or small, batches), head_outputs
     models = {name: m for name, m in (("dense", dense), ("small", small)) if m is not None}
     times: dict[str, list[float]] = {name: [] for name in models}
     totals: dict[str, float] = defaultdict(float)
@@ -136,9 +142,8 @@ def compare(
                     totals[f"{name} labelled"] += int((labels >= 0).sum())
             totals["samples"] += samples_in(batch)
             if dense is not None:
-                for key, value in _sums(
-                    outputs["dense"], outputs["small"].to(outputs["dense"])
-                ).items():
+                theirs = outputs["dense"]
+                for key, value in _sums(theirs, outputs["small"].to(theirs), batch).items():
                     totals[key] += float(value)
     if not totals["samples"]:
         raise ValueError("there are no batches to compare on")

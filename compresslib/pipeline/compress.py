@@ -11,15 +11,18 @@ from ..nn.notes import freeze
 from ..nn.swap import copy_with
 from ..quantize.methods import Method
 from ..train.batches import Forward, device_of, each_batch, replayable
+from ..train.detectors import head_outputs, image_by_image, is_detector
 from ..train.identity import digest
 from ..train.job import claim_settings, in_step, unwrapped
 from ..train.progress import Callback, reporting
 from ..train.workdir import Folder, Workdir
 from ..train.world import World
 from .calibration import DEFAULT_MEMORY
+from .draft import facts_of
 from .filling import Filling
 from .isolation import isolated
-from .layers import find_layers
+from .journal import records_for
+from .layers import check_values, find_layers, with_split_attention
 from .planner import Planner
 from .progress import Progress
 from .recipes import BitGoesDown
@@ -45,22 +48,34 @@ def _joined(request: Request, group: Any) -> tuple[Request, Workdir]:
     return request, workdir
 
 
+def _adapted(request: Request) -> Request:
+    """With the model and its batches in the forms that calibration can follow."""
+    model = request.model
+    if is_detector(model) and request.forward is None and request.batches is not None:
+        batches = image_by_image(model, request.batches)
+        request = replace(request, batches=batches, forward=head_outputs)
+    facts = facts_of(model, request.facts)
+    return replace(request, model=with_split_attention(model), facts=facts)
+
+
 @contextmanager
 def _planning(request: Request) -> Iterator[tuple[Request, Planner]]:
     given, group = unwrapped(request.model)
-    request, layers = replace(request, model=given), find_layers(given)
+    request = replace(request, model=given)
+    check_values(given)
     request.check()
     with isolated(device_of(given), request.seed):
         request, workdir = _joined(request, group)
-        if request.model is not given:
-            layers = find_layers(request.model)
+        request = _adapted(request)
+        layers = find_layers(request.model)
+        records = records_for(workdir, layers)
         with (
             in_step(workdir, request.batches),
             reporting(request.progress, workdir.world.leads) as callback,
         ):
             if request.recipe is not None and request.batches is not None:
                 request = replace(request, batches=replayable(each_batch(request.batches)))
-            planner = Planner(request, layers, workdir, Progress(callback))
+            planner = Planner(request, layers, records, Progress(callback))
             yield request, planner
             planner.progress.advance("Done", 1)
 

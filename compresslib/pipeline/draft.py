@@ -5,7 +5,6 @@ from typing import Any
 
 import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from ..nn.notes import annotate
 from ..nn.swap import copy_with, twin_of
@@ -17,6 +16,7 @@ from ..storage.describe import describe
 from ..storage.manifest import Manifest
 from .layers import Layer
 from .options import planned_code_bytes
+from .survey import is_batch_norm
 
 # Room for the figures that the notes gain later.
 _SPARE_BYTES, _SPARE_BYTES_PER_LAYER = 32, 17
@@ -26,9 +26,9 @@ def halvable_norms(model: nn.Module) -> dict[nn.Module, torch.dtype]:
     """The BatchNorms that float16 changes by under 1%. They can be a tenth of a small file."""
 
     def survives(norm: Any) -> bool:
-        if not (norm.affine and norm.track_running_stats) or norm.weight.element_size() <= 2:
+        if norm.weight is None or norm.weight.element_size() <= 2:
             return False
-        variance = norm.running_var + norm.eps
+        variance = norm.running_var + getattr(norm, "eps", 1e-5)
         scale = norm.weight.abs().mean()
         units = {
             "running_var": variance,
@@ -41,7 +41,7 @@ def halvable_norms(model: nn.Module) -> dict[nn.Module, torch.dtype]:
             for name, unit in units.items()
         )
 
-    return {m: torch.float16 for m in model.modules() if isinstance(m, _BatchNorm) and survives(m)}
+    return {m: torch.float16 for m in model.modules() if is_batch_norm(m) and survives(m)}
 
 
 def narrowed_by(methods: Mapping[nn.Module, Method]) -> dict[nn.Module, torch.dtype]:
@@ -57,6 +57,23 @@ def _floating(module: nn.Module) -> Iterable[str]:
     return (name for name, tensor in tensors if tensor.is_floating_point())
 
 
+def _add_codebook_twins(twins: dict[Any, Any], layer: Layer, method: PQ, exact: bool) -> None:
+    weight, settings = layer.module.weight, {"block": method.block, "centroids": method.centroids}
+    for module in layer.members:
+        twin = twins[module] = twin_of(module, "codebook", settings, weight.device, weight.dtype)
+        twin.share_weight(twins[layer.module])
+        for tensor in twin.state_dict().values():
+            tensor.zero_()
+        twin.codebook.requires_grad = twin.scales.requires_grad = weight.requires_grad
+        if twin.bias is not None:  # other modules may hold it too
+            bias = twins.setdefault(module.bias, twin.bias)
+            twin.bias = bias.requires_grad_(module.bias.requires_grad)
+        if isinstance(method, Shared):
+            annotate(twin).method = str(method)
+        if exact:
+            del annotate(twin).precision["codebook"]
+
+
 def draft(
     model: nn.Module,
     choices: Mapping[Layer, Option],
@@ -68,20 +85,10 @@ def draft(
 
     The `narrowed` modules are rounded when it is frozen.
     """
-    twins = dict(ready)
+    twins: dict[Any, Any] = dict(ready)
     for layer, option in choices.items():
         if isinstance(option.method, PQ):
-            weight = layer.module.weight
-            settings = {"block": option.method.block, "centroids": option.method.centroids}
-            twin = twins[layer.module] = twin_of(
-                layer.module, "codebook", settings, weight.device, weight.dtype
-            )
-            for tensor in twin.state_dict().values():
-                tensor.zero_()
-            if isinstance(option.method, Shared):
-                annotate(twin).method = str(option.method)
-            if option.exact:
-                del annotate(twin).precision["codebook"]
+            _add_codebook_twins(twins, layer, option.method, option.exact)
     result = copy_with(model, twins)
 
     for name, module in model.named_modules():

@@ -35,20 +35,25 @@ from .walk import Walk
 _TUNING_SHARE = 0.9  # of a recipe's time
 
 
-def _fill(target: Any, source: Any, quantized: Quantized) -> None:
-    target.set_indices(quantized.indices)
-    if not isinstance(target, BinaryLayer):
-        # Not a plain copy: on loading, the layer sees whether the table keeps pruned weights.
-        target.load_state_dict({"codebook": quantized.codebook}, strict=False)
-    target.scales.copy_(quantized.scales)
-    if source.bias is not None:
-        target.bias.copy_(source.bias)
+def _fill(result: nn.Module, layer: Layer, quantized: Quantized) -> Any:
+    """Gives the layer's twins their values, and returns the first."""
+    first: Any = result.get_submodule(layer.name)
+    first.set_indices(quantized.indices)
+    first.scales.copy_(quantized.scales)
+    for source, name in layer.members.items():
+        twin: Any = result.get_submodule(name)
+        if not isinstance(twin, BinaryLayer):
+            # Not a plain copy: on loading, the layer sees whether the table keeps pruned weights.
+            twin.load_state_dict({"codebook": quantized.codebook}, strict=False)
+        if twin.bias is not None:
+            twin.bias.copy_(source.bias)
+    return first
 
 
 def _shift(model: nn.Module, name: str, norm: str | None, shift: Tensor) -> None:
     """Add `shift` to a layer's output. One without a bias gains none: its BatchNorm moves."""
     layer: Any = model.get_submodule(name)
-    if layer.bias is not None:
+    if getattr(layer, "bias", None) is not None:
         layer.bias += shift
     elif norm is not None:
         model.get_buffer(f"{norm}.running_mean").sub_(shift)
@@ -65,9 +70,9 @@ class Filling:
         for layer, option in choices.items():
             method, exact = option.method, None
             if isinstance(method, PQ) and option.exact:
-                exact = quantize_exactly(layer.module.weight.flatten(1), method)
+                exact = quantize_exactly(layer.exact_matrix(), method)
             if exact:
-                _fill(self._result.get_submodule(layer.name), layer.module, exact)
+                _fill(self._result, layer, exact)
             elif isinstance(method, PQ | Binary):
                 self._methods[layer] = method
         self._journal = Journal(
@@ -93,7 +98,7 @@ class Filling:
             quantized = Quantized(codes[0].int(), *codes[1:])
             if isinstance(method := self._methods[layer], PQ):
                 self._budget.spend(layer, quantized.indices, method)
-            _fill(target := self._result.get_submodule(layer.name), layer.module, quantized)
+            target = _fill(self._result, layer, quantized)
             vars(annotate(target)).update(facts)
             most_samples = max(most_samples, facts.get("samples", 0))
             self._journal.announce(layer, "Quantizing", shares[layer])
@@ -112,15 +117,11 @@ class Filling:
         return self._result
 
     def _objectives(self) -> Iterator[tuple[Layer, Objective]]:
-        data, blocks = self._planner.data, {}
-        for layer, method in self._methods.items():
-            if data is None or layer.obstacle:  # calibration cannot measure a grouped convolution
-                yield layer, Objective(layer.matrix())
-            else:
-                blocks[layer] = method.block if isinstance(method, PQ) else 1
-        if data is not None:
-            known, narrow = self._journal.known, self._recipe is not None
-            yield from Walk(data, data.batches, self._student, blocks, known, narrow)
+        if (data := self._planner.data) is None:
+            return ((layer, Objective(layer.matrix())) for layer in self._methods)
+        blocks = {layer: getattr(method, "block", 1) for layer, method in self._methods.items()}
+        known, narrow = self._journal.known, self._recipe is not None
+        return iter(Walk(data, data.batches, self._student, blocks, known, narrow))
 
     def _solve(self, layer: Layer, objective: Objective) -> Any:
         """The layer's codes, the shift of its bias, and the facts for its note."""
@@ -149,9 +150,11 @@ class Filling:
             target = self._result.get_submodule(layer.name)
             target.get_parameter("scales").mul_(self._magnitudes[layer.name])
         twin: Any = self._student.get_submodule(layer.name)
-        decoded = quantized.decode(layer.columns).reshape(twin.weight.shape)
-        twin.weight = nn.Parameter(torch.empty_like(twin.weight).copy_(decoded), False)
-        if twin.bias is not None:
+        decoded = layer.weight_of(quantized.decode(layer.columns))
+        weight = nn.Parameter(torch.empty_like(twin.weight).copy_(decoded), False)
+        for name in layer.members.values():
+            self._student.get_submodule(name).weight = weight
+        if layer.bias is not None:
             twin.bias = nn.Parameter(twin.bias.clone(), False)
         for model in self._student, self._result:
             _shift(model, layer.name, self._planner.data.survey.norms.get(layer.name), shift)

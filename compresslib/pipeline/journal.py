@@ -3,13 +3,24 @@
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from torch import Generator
+from torch import Generator, nn
 
 from ..train.batches import map_tensors
 from ..train.progress import RESUMING
 from ..train.workdir import Workdir
 from .layers import Layer
 from .progress import Progress
+
+
+def records_for(workdir: Workdir, layers: Iterable[Layer]) -> Workdir:
+    """Records go by a layer's number. Those at a folder's top count only the plainest layers."""
+    plain = all(
+        type(layer.module) in (nn.Linear, nn.Conv2d)
+        and not (layer.tied or layer.shares_bias or layer.groups > 1)
+        for layer in layers
+        if not layer.obstacle
+    )
+    return workdir if plain else workdir.inside("all-kinds")
 
 
 class Journal:

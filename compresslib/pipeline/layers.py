@@ -1,63 +1,117 @@
 """Finds a model's layers, and says why some cannot be swapped."""
 
-import math
 from collections import Counter
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
-import torch
-from torch import Generator, Tensor, nn
-from torch.nn import functional as F
+from torch import Tensor, nn
 
-from ..nn.layer import CompressedLayer, edge_padding
-from ..nn.swap import adds_behaviour, compressed_type
-
-GROUPED = "grouped convolution"  # an obstacle to codebooks alone
+from ..nn.attention import SplitAttention
+from ..nn.behaviour import has_hooks
+from ..nn.layer import CompressedLayer, groups_of
+from ..nn.swap import (
+    compressed_type,
+    copy_with,
+    has_own_behaviour,
+    leave_nested_path,
+    replace,
+    splitting_obstacle,
+)
 
 
 @dataclass(eq=False)
 class Layer:
-    """A module with a weight of two or more dimensions."""
+    """A weight of two or more dimensions. The first of the modules that hold it names it."""
 
-    names: list[str]
-    module: Any
+    members: dict[Any, str]  # each module, with its first name
     obstacle: str  # why it cannot be swapped; empty if it can
-    owns_weight: bool  # has a real `weight` parameter, and shares it with no other module
+    owns_weight: bool  # it is a real parameter named `weight`, which only the members hold
+    shares_bias: bool = False  # with a module that would feel a change to it
+
+    @cached_property
+    def module(self) -> Any:
+        return next(iter(self.members))
 
     @property
     def name(self) -> str:
-        return self.names[0]
+        return self.members[self.module]
+
+    @property
+    def tied(self) -> bool:
+        return len(self.members) > 1
+
+    @property
+    def lookups(self) -> int:
+        """How many of the members are embeddings."""
+        return sum(isinstance(module, nn.Embedding) for module in self.members)
+
+    @property
+    def groups(self) -> int:
+        return groups_of(self.module)
+
+    @property
+    def bias(self) -> Tensor | None:
+        return getattr(self.module, "bias", None)
+
+    @cached_property
+    def _kind(self) -> type[CompressedLayer]:
+        return compressed_type(self.module) or CompressedLayer
+
+    @cached_property
+    def _shape(self) -> tuple[int, ...]:
+        return self.exact_matrix().shape
 
     @property
     def rows(self) -> int:
-        return len(self.module.weight)
+        return self._shape[0]
 
     @property
     def columns(self) -> int:
-        return math.prod(self.module.weight.shape[1:])
+        return self._shape[1]
+
+    def exact_matrix(self) -> Tensor:
+        """The weight with a row for each output, in its own dtype."""
+        return self._kind.matrix_of(self.module.weight.detach(), self.groups)
 
     def matrix(self) -> Tensor:
-        weight: Tensor = self.module.weight
-        return weight.detach().flatten(1).float()
+        return self.exact_matrix().float().contiguous()
+
+    def weight_of(self, matrix: Tensor) -> Tensor:
+        return self._kind.weight_of(matrix, self.module.weight.shape, self.groups)
 
 
-def _obstacle(module: Any, owners: Counter[int]) -> str:
-    kind = compressed_type(module)
-    if kind is None:
+def _obstacle(module: Any) -> str:
+    if isinstance(module, nn.MultiheadAttention):
+        return splitting_obstacle(module) or "its projections are packed"
+    if compressed_type(module) is None:
         return f"{type(module).__name__} has no compressed form"
-    if adds_behaviour(module, kind.dense_type):
+    if has_own_behaviour(module):
         return f"{type(module).__name__} has its own behaviour"
     own = {name for name, _ in (*module.named_parameters(), *module.named_buffers())}
     if own - {"bias"} != {"weight"} or module._modules:
         return "has tensors or modules beyond a weight and a bias"
-    if any(hooks for name, hooks in vars(module).items() if name.endswith("_hooks")):
+    if has_hooks(module) or any(p._backward_hooks for p in module.parameters()):
         return "has hooks"
-    if any(owners[id(parameter)] > 1 for parameter in module.parameters()):
-        return "shares a tensor with another layer"
+    if type(module.weight) is not nn.Parameter:
+        return f"its weight is a {type(module.weight).__name__}, not a plain parameter"
     if not module.weight.is_floating_point() or module.weight.numel() == 0:
         return "has no real weights"
-    if getattr(module, "groups", 1) > 1:
-        return GROUPED
+    return ""
+
+
+def _shared_obstacle(members: dict[Any, str], owned: bool) -> str:
+    first, *others = members
+    if own := _obstacle(first):
+        return own
+    if not owned:
+        return "shares a tensor with another layer"
+    for other in others:
+        if theirs := _obstacle(other):
+            return f"shares its weight with {members[other]}: {theirs}"
+    kinds: list[Any] = [(compressed_type(module), groups_of(module)) for module in members]
+    if len({(kind.matrix_of, groups) for kind, groups in kinds}) > 1:
+        return "shares its weight with a layer that reads it another way round"
     return ""
 
 
@@ -68,62 +122,56 @@ def names_by_module(model: nn.Module) -> dict[nn.Module, list[str]]:
     return names
 
 
-def find_layers(model: nn.Module) -> list[Layer]:
+def check_values(model: nn.Module) -> None:
     if not isinstance(model, nn.Module):
         raise TypeError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
     for name, parameter in model.named_parameters():
         if parameter.is_meta or nn.parameter.is_lazy(parameter):
             raise ValueError(f"{name!r} has no values yet: it is lazy or on the meta device")
-    owners = Counter(id(p) for module in model.modules() for p in module.parameters(recurse=False))
-    layers = []
-    for module, names in names_by_module(model).items():
+    for name, module in model.named_modules():
         if isinstance(module, CompressedLayer):
-            raise ValueError(f"{names[0]!r} is compressed already; decompress the model first")
-        for key, parameter in module.named_parameters(names[0], recurse=False):
-            if (~parameter.isfinite() if compressed_type(module) else parameter.isnan()).any():
+            raise ValueError(f"{name!r} is compressed already; decompress the model first")
+        swappable = compressed_type(module) or isinstance(module, nn.MultiheadAttention)
+        for key, parameter in module.named_parameters(name, recurse=False):
+            if (~parameter.isfinite() if swappable else parameter.isnan()).any():
                 raise ValueError(f"{key!r} holds a NaN or an infinity")
-        if any(parameter.dim() > 1 for parameter in module.parameters(recurse=False)):
+
+
+def _owners(model: nn.Module) -> Counter[Tensor]:
+    return Counter(p for module in model.modules() for p in module.parameters(recurse=False))
+
+
+def find_layers(model: nn.Module) -> list[Layer]:
+    owners = _owners(model)
+    groups: dict[Any, dict[Any, str]] = {}
+    for name, module in model.named_modules():
+        matrices = [p for p in module.parameters(recurse=False) if p.dim() > 1]
+        if matrices and not isinstance(module, SplitAttention):
             weight = module._parameters.get("weight")
-            owned = weight is not None and weight.is_floating_point() and owners[id(weight)] == 1
-            layers.append(Layer(names, module, _obstacle(module, owners), owned))
+            groups.setdefault(module if weight is None else weight, {})[module] = name
+    layers = []
+    for weight, members in groups.items():
+        owned = isinstance(weight, Tensor) and owners[weight] == len(members)
+        shares_bias = any(owners[module._parameters.get("bias")] > 1 for module in members)
+        obstacle = _shared_obstacle(members, owned)
+        layers.append(Layer(members, obstacle, owned and weight.is_floating_point(), shares_bias))
     return layers
 
 
-def _padded(conv: nn.Conv2d, inputs: Tensor) -> Tensor:
-    edges, mode = edge_padding(conv), conv.padding_mode.replace("zeros", "constant")
-    return F.pad(inputs, edges, mode) if any(edges) else inputs
-
-
-def input_rows(module: nn.Module, inputs: Tensor) -> Tensor:
-    """A view of what each output position multiplies: (samples, a, b, *the weight's row shape)."""
-    if not isinstance(module, nn.Conv2d):
-        return output_rows(module, inputs)
-    patches = _padded(module, inputs if inputs.dim() == 4 else inputs[None])
-    for axis, size, stride, gap in zip(
-        (2, 3), module.kernel_size, module.stride, module.dilation, strict=True
-    ):
-        patches = patches.unfold(axis, gap * (size - 1) + 1, stride)[..., ::gap]
-    return patches.permute(0, 2, 3, 1, 4, 5)
-
-
-def output_rows(module: nn.Module, outputs: Tensor) -> Tensor:
-    """The outputs as (samples, a, b, channels)."""
-    if isinstance(module, nn.Conv2d):
-        return (outputs if outputs.dim() == 4 else outputs[None]).permute(0, 2, 3, 1)
-    leading = outputs.shape[:-1] or (1,)
-    return outputs.reshape(leading[0], 1, math.prod(leading[1:]), outputs.shape[-1])
-
-
-def pick_positions(rows: Tensor, count: int, generator: Generator) -> tuple[Tensor, ...]:
-    """An index of up to `count` different positions of `input_rows` or `output_rows`."""
-    samples, height, width = rows.shape[:3]
-    flat = torch.randperm(samples * height * width, generator=generator)[:count].sort().values
-    flat = flat.to(rows.device)
-    return flat // (height * width), flat // width % height, flat % width
-
-
-def apply_weight(module: Any, inputs: Tensor, matrix: Tensor, bias: Tensor) -> Tensor:
-    """The layer's output with another weight, given as a matrix, and another bias."""
-    if isinstance(module, nn.Conv2d):
-        return module._conv_forward(inputs, matrix.reshape(module.weight.shape), bias)
-    return F.linear(inputs, matrix, bias)
+def with_split_attention(model: nn.Module) -> nn.Module:
+    """The model, or a copy that shares its tensors and whose attention calls its projections."""
+    owners = _owners(model)
+    packed = [
+        name
+        for name, module in model.named_modules()
+        if isinstance(module, nn.MultiheadAttention)
+        and not splitting_obstacle(module)
+        and all(owners[parameter] == 1 for parameter in module.parameters(recurse=False))
+    ]
+    if not packed:
+        return model
+    model = copy_with(model, {t: t for t in (*model.parameters(), *model.buffers())})
+    modules: list[Any] = [model.get_submodule(name) for name in packed]
+    model = replace(model, {module: SplitAttention.of(module) for module in modules})
+    leave_nested_path(model)
+    return model

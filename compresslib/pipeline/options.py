@@ -35,8 +35,7 @@ def planned_code_bytes(choices: dict[Layer, Option]) -> dict[Layer, int]:
 
 
 def _exact_option(layer: Layer, method: PQ) -> Option | None:
-    weight = layer.module.weight
-    exact = quantize_exactly(weight.detach().flatten(1), method)
+    exact = quantize_exactly(layer.exact_matrix(), method)
     if exact is None:
         return None
     method = PQ(method.block, len(exact.codebook))
@@ -59,12 +58,12 @@ def fixed_option(layer: Layer, method: PQ | Dense) -> Option:
 
 def after_coding(layer: Layer, option: Option, calibrated: bool) -> Option:
     """A fixed option with the bytes that Huffman coding should leave, judged from the weights."""
-    method, weight = option.method, layer.module.weight
+    method = option.method
     if option.exact or not isinstance(method, PQ):
         return option
     if calibrated and method.centroids < _FEWEST_TO_TRIM:
         return option
-    generator = torch.Generator(weight.device).manual_seed(0)
+    generator = torch.Generator(layer.module.weight.device).manual_seed(0)
     indices = quantize_layer(layer, Objective(layer.matrix()), method, generator).indices
     size = int(coded_bytes(indices, method) * (_CALIBRATED_GROWTH if calibrated else 1))
     return replace(option, bytes=min(option.bytes, size + method.float_bytes(layer.rows)))

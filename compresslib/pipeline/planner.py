@@ -1,6 +1,8 @@
 """Decides how each layer is stored."""
 
 import math
+from dataclasses import replace
+from random import Random
 
 import torch
 from torch import nn
@@ -14,14 +16,14 @@ from ..train.workdir import Workdir
 from .binarize import binary_option, binary_twins
 from .calibration import Calibration
 from .codes import CodeBudget
-from .draft import bytes_needed, draft, facts_of, halvable_norms, narrowed_by, planned_manifest
+from .draft import bytes_needed, draft, halvable_norms, narrowed_by, planned_manifest
 from .layers import Layer
 from .options import Menu, after_coding, fixed_option, planned_code_bytes
 from .progress import Progress
 from .recipes import recipe_named
 from .report import Report, report_of
 from .request import Request
-from .rules import check_method, match_rules
+from .rules import check_method, match_rules, method_for
 from .sizes import format_size, parse_size
 from .swap_check import noticed_layers
 from .trials import Trials, run_trials
@@ -41,25 +43,26 @@ class Planner:
     ) -> None:
         self._model, self.workdir, self.progress = request.model, workdir, progress
         if not any(compressed_type(layer.module) for layer in layers):
-            raise ValueError("the model has no Linear or Conv2d layer to compress")
+            raise ValueError("the model has no Linear, convolution or embedding layer to compress")
         self._budget, memory = request.budget(), parse_size(request.memory, "memory")
         self._apply_rules(request, layers)
 
-        self._facts = facts_of(self._model, request.facts)
+        self._facts = dict(request.facts)
         self.data: Calibration | None = None
         if request.batches is not None:
-            # The counts are stand-ins of ample length, so that the smallest size stays reachable.
+            # The figures are stand-ins of ample length, so that the smallest size stays reachable.
             self._facts |= {"samples": 1234567890, "offered": 9876543210}
-            self._check_reachable(choose([menu.options() for menu in self._menus.values()], 0))
+            smallest = choose([menu.options() for menu in self._menus.values()], 0)
+            errors = Random(0).random
+            self._check_reachable([replace(option, error=errors() / 100) for option in smallest])
             swappable = [layer for layer in layers if not layer.obstacle]
-            names = [layer.name for layer in swappable]
+            names = [name for layer in swappable for name in layer.members.values()]
             self.data = Calibration(
                 self._model, names, request.batches, request.forward, memory, request.seed, workdir
             )
             self._facts["samples"] = self.data.samples
             self._facts["offered"] = request.facts.get("offered", self.data.offered)
-            swapped = [layer for layer in layers if not self._stays_dense(layer)]
-            for layer in noticed_layers(self.data, swapped):
+            for layer in noticed_layers(self.data, swappable):
                 self._menus.pop(layer, None)
                 self._binary.pop(layer.module, None)
                 self._fixed[layer] = Option(Dense(), 0, reason="the model depends on its type")
@@ -77,8 +80,8 @@ class Planner:
         self._fixed: dict[Layer, Option] = {}
         self._menus: dict[Layer, Menu] = {}
         for layer in layers:
-            if method := methods.get(layer.module, request.method):
-                methods[layer.module] = method
+            if method := method_for(layer, methods) or request.method:
+                methods |= dict.fromkeys(layer.members, method)
                 if isinstance(method, Binary):
                     self._fixed[layer] = binary_option(layer, method)
                 else:
@@ -96,9 +99,6 @@ class Planner:
 
     def _coded_fixed(self, calibrated: bool) -> dict[Layer, Option]:
         return {layer: after_coding(layer, o, calibrated) for layer, o in self._fixed.items()}
-
-    def _stays_dense(self, layer: Layer) -> bool:
-        return bool(layer.obstacle) and layer.module not in self._binary
 
     def draft(self, choices: dict[Layer, Option]) -> nn.Module:
         return freeze(draft(self._model, choices, self._binary, self._narrowed, self._facts))
@@ -140,7 +140,7 @@ class Planner:
         stuck = {
             layer: sum(p.nbytes for p in layer.module.parameters(recurse=False))
             for layer in (*self._fixed, *self._menus)
-            if self._stays_dense(layer)
+            if layer.obstacle
         }
         if sum(stuck.values()) > needed / 10:
             largest = max(stuck, key=stuck.__getitem__)

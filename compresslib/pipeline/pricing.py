@@ -9,10 +9,13 @@ from typing import Any
 import torch
 from torch import Generator, Tensor, nn
 
+from .. import ops
 from ..quantize.pq import Quantized
-from ..train.batches import device_of, main_outputs, samples_in
+from ..train.batches import device_of, main_outputs, samples_in, side_outputs
+from ..train.padding import real_positions
 from .calibration import Calibration
-from .layers import Layer, apply_weight, output_rows
+from .layers import Layer
+from .positions import output_rows, output_with
 from .survey import hooked
 
 # The price is KL divergence plus this much of the relative squared error. The second term covers
@@ -27,20 +30,47 @@ class Prices:
     importance: Tensor  # of each row: its mean squared gradient
 
 
-def _direction(output: Tensor, outputs: int, generator: Generator) -> Tensor:
+def _direction(output: Tensor, batch: Any, may_be_logits: bool, generator: Generator) -> Tensor:
     """A random g such that the expected square of g . change is the price of a small change."""
-    values = (output if output.dim() > 1 else output.reshape(-1, 1)).detach().double()
-    noise = torch.randn(2, *values.shape, generator=generator).to(values)
-    finite = values.nan_to_num(0, 0, 0)
-    spread = (finite - finite.mean(0) if len(values) > 1 else finite).square().sum()
-    direction = noise[0] * (_SQUARED_ERROR_WEIGHT / spread).sqrt().nan_to_num(0, 0)
-    if values.dim() <= 3:
-        probabilities = (values / _TEMPERATURE).softmax(-1).nan_to_num(0)
-        drawn = probabilities.sqrt() * noise[1]
-        direction += (drawn - probabilities * drawn.sum(-1, keepdim=True)) * (
-            2 * values[..., 0].numel()
-        ) ** -0.5
-    return (direction * outputs**-0.5).to(output).view_as(output)
+    values = (output if output.dim() > 1 else output.reshape(-1, 1)).detach().float()
+    real = real_positions(batch, values.shape[:-1])
+    rows = values if real is None else values[real.to(values.device)]
+    noise = torch.randn(2, *rows.shape, generator=generator).to(rows.device)
+    finite = rows.nan_to_num(0, 0, 0)
+    spread = (finite.sub_(finite.mean(0)) if len(rows) > 1 else finite).norm(dtype=torch.float64)
+    direction = noise[0].mul_((_SQUARED_ERROR_WEIGHT**0.5 / spread).nan_to_num(0, 0))
+    if may_be_logits and values.dim() <= 3:
+        probabilities = (rows / _TEMPERATURE).softmax(-1).nan_to_num_(0)
+        drawn = noise[1].mul_(probabilities.sqrt())
+        drawn.addcmul_(probabilities, drawn.sum(-1, keepdim=True), value=-1)
+        direction.add_(drawn, alpha=(2 * max(1, rows[..., 0].numel())) ** -0.5)
+    if real is not None:
+        direction = torch.zeros_like(values).index_put_((real.to(values.device),), direction)
+    return direction.view(output.shape)
+
+
+def _probe(
+    output: Any, batch: Any, generator: Generator
+) -> tuple[list[Tensor], list[Tensor], float]:
+    """The tensors that count, a direction for each, and the factor that those are too long by."""
+    kinds = [(t, True) for t in main_outputs(output)] + [(t, False) for t in side_outputs(output)]
+    kinds = [
+        (tensor, logits) for tensor, logits in kinds if tensor.requires_grad and tensor.numel()
+    ]
+    directions = [_direction(tensor, batch, logits, generator) for tensor, logits in kinds]
+    outputs, gain = [tensor for tensor, _ in kinds], 1.0
+    if any(tensor.dtype == torch.float16 for tensor in outputs):  # small gradients would vanish
+        gain = 1 / max(1e-30, *(float(direction.abs().max()) for direction in directions))
+    scaled = [d.mul_(gain).to(tensor.dtype) for d, tensor in zip(directions, outputs, strict=True)]
+    return outputs, scaled, gain * len(outputs) ** 0.5
+
+
+def _row_energies(layer: Layer, module: nn.Module, inputs: Tensor, gradients: Tensor) -> Tensor:
+    if not isinstance(module, nn.Embedding):
+        return gradients.square().flatten(0, -2).sum(0)
+    energies = gradients.square().mean(-1).flatten()
+    seen = ops.cluster_sums(energies[:, None], inputs.flatten().long(), layer.rows)[0][:, 0]
+    return seen + seen.mean()  # a token that the data lacks will come too
 
 
 def price(
@@ -53,43 +83,43 @@ def price(
 
     Layers that no gradient reaches are left out.
     """
-    layers = {data.dense.get_submodule(layer.name): layer for layer in trials}
+    layers = {
+        data.dense.get_submodule(n): layer for layer in trials for n in layer.members.values()
+    }
     generator = torch.Generator().manual_seed(data.seed + data.world.rank)
     total = data.count(batches)
     prices: dict[Layer, Prices] = {}
     anchor = torch.zeros((), device=device_of(data.dense), requires_grad=True)
 
-    def charge(module: Any, inputs: Tensor, share: float, gradient: Tensor) -> None:
+    def charge(module: Any, inputs: Tensor, gradient: Tensor) -> None:
         layer = layers[module]
-        weight, rows = layer.matrix(), output_rows(module, gradient).float()
+        weight, rows = layer.matrix(), output_rows(module, gradient).float() / gain
         losses = []
         for quantized, shift in trials[layer]:
-            change = (quantized.decode(layer.columns) - weight).to(inputs.dtype)
-            moved = output_rows(
-                module, apply_weight(module, inputs, change, shift.to(inputs.dtype))
-            )
-            losses.append((rows * moved).sum((1, 2, 3)).square().sum())
+            change = layer.weight_of(quantized.decode(layer.columns).sub_(weight))
+            dtype = inputs.dtype if inputs.is_floating_point() else gradient.dtype
+            moved = output_with(module, inputs, change.to(dtype), shift.to(dtype), gradient)
+            losses.append((rows * output_rows(module, moved)).flatten(1).sum(1).square().sum())
         known = prices.setdefault(
             layer, Prices(rows.new_zeros(len(losses)), rows.new_zeros(layer.rows))
         )
+        share = samples_in(batch) / total
         known.losses += share * torch.stack(losses)
-        known.importance += share * rows.square().sum((0, 1, 2))
+        known.importance += share * _row_energies(layer, module, inputs, rows)
 
     def tap(module: nn.Module, inputs: Tensor, output: Tensor) -> Tensor:
         output = output + anchor
         if output.requires_grad:
-            output.register_hook(
-                partial(charge, module, inputs.detach().clone(), samples_in(batch) / total)
-            )
+            output.register_hook(partial(charge, module, inputs.detach().clone()))
         return output
 
     with hooked(layers, after=tap):
         for batch in batches:
             try:
                 with torch.enable_grad():
-                    outputs = main_outputs(data.run(data.dense, batch))
-                if outputs := [o for o in outputs if o.requires_grad and o.numel()]:
-                    directions = [_direction(output, len(outputs), generator) for output in outputs]
+                    output = data.run(data.dense, batch)
+                outputs, directions, gain = _probe(output, batch, generator)
+                if outputs:
                     torch.autograd.grad(outputs, anchor, directions, allow_unused=True)
             except torch.OutOfMemoryError:
                 raise

@@ -8,6 +8,7 @@ from torch import nn
 
 from ..quantize.methods import PQ, Dense, Method
 from .layers import Layer
+from .positions import spatial_dims
 
 _CENTROIDS = 256
 
@@ -46,7 +47,7 @@ class BitGoesDown:
                 raise ValueError(f"{name} must be a positive number, not {value!r}")
 
     def methods(self, layers: list[Layer]) -> dict[nn.Module, Method]:
-        convolutions = [layer for layer in layers if isinstance(layer.module, nn.Conv2d)]
+        convolutions = [layer for layer in layers if spatial_dims(layer.module)]
         first = min(convolutions, key=lambda layer: layer.module.in_channels, default=None)
         linears = [layer for layer in layers if isinstance(layer.module, nn.Linear)]
         # The paper has one set-up for its network of 3 x 3 layers, and one for that of bottlenecks.

@@ -73,7 +73,7 @@ class Report(Printable):
         return Group(table(headers, rows, left=(0, 1, 7)), Text(summary))
 
 
-def _remark(spec: LayerSpec | None, note: Note) -> str:
+def _cause(spec: LayerSpec | None, note: Note) -> str:
     if spec is None or note.reason:
         return note.reason
     if spec.settings.get("frozen") is False:
@@ -87,6 +87,13 @@ def _remark(spec: LayerSpec | None, note: Note) -> str:
     if note.samples == 0:
         return "too little calibration data reached it: clustered on its weights"
     return ""
+
+
+def _remark(spec: LayerSpec | None, note: Note, weight: Entry) -> str:
+    cause = _cause(spec, note)
+    others = [name.rpartition(".")[0] for name in weight.names[1:]]
+    sharing = f"shared with {', '.join(others)}" if others and "shares" not in cause else ""
+    return "; ".join(filter(None, [cause, sharing]))
 
 
 def _float32_bytes(entry: Entry) -> int:
@@ -107,6 +114,8 @@ def report_of(manifest: Manifest, size: int | None = None) -> Report:
     for name, entries in owned.items():
         spec, note = manifest.layers.get(name), manifest.notes.get(name, Note())
         matrices = [entry for entry in entries.values() if len(entry.shape) > 1]
+        if spec and not matrices:  # its weight is another layer's, and is counted there
+            continue
         if spec:
             method, weights = note.method or str(spec.method), spec.weights
             coded = sum(_float32_bytes(entry) for key, entry in entries.items() if key != "bias")
@@ -128,7 +137,7 @@ def report_of(manifest: Manifest, size: int | None = None) -> Report:
                 memory,
                 note.error,
                 note.samples or 0,
-                _remark(spec, note),
+                _remark(spec, note, matrices[0]),
                 sum(entry.uncoded_bytes for entry in entries.values()),
             )
         )

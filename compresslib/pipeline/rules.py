@@ -7,8 +7,9 @@ from typing import Any
 
 from torch import nn
 
+from ..nn.attention import PROJECTIONS, SplitAttention
 from ..quantize.methods import Dense, Method
-from .layers import names_by_module
+from .layers import Layer, names_by_module
 
 Rules = Mapping[Any, Method]
 
@@ -32,7 +33,7 @@ def match_rules(model: nn.Module, rules: Rules) -> dict[nn.Module, Method]:
     modules = {
         module: names
         for module, names in names_by_module(model).items()
-        if list(module.parameters(recurse=False))
+        if list(module.parameters(recurse=False)) or isinstance(module, SplitAttention)
     }
     best: dict[nn.Module, tuple[int, Method]] = {}
     for key, method in rules.items():
@@ -50,6 +51,9 @@ def match_rules(model: nn.Module, rules: Rules) -> dict[nn.Module, Method]:
             hints = wider or get_close_matches(str(key), known, 1)
             hint = f"; did you mean {hints[0]!r}?" if hints else ""
             raise ValueError(f"the rule {key!r} matches the whole name or type of no layer{hint}")
+        for attention in [m for m in matches if isinstance(m, SplitAttention)]:
+            inherited = {getattr(attention, name): matches[attention] for name in PROJECTIONS}
+            matches = inherited | matches
         matrices = any(p.dim() > 1 for m in matches for p in m.parameters())
         if not (matrices or isinstance(method, Dense)):
             raise ValueError(f"the rule {key!r} asks for {method}, but matches no weight matrix")
@@ -57,3 +61,13 @@ def match_rules(model: nn.Module, rules: Rules) -> dict[nn.Module, Method]:
             if module not in best or strength > best[module][0]:
                 best[module] = strength, method
     return {module: method for module, (_, method) in best.items()}
+
+
+def method_for(layer: Layer, methods: Mapping[nn.Module, Method]) -> Method | None:
+    """Tied layers have one weight. It stays dense if any of them is to."""
+    asked = {methods[module]: name for module, name in layer.members.items() if module in methods}
+    dense = [method for method in asked if isinstance(method, Dense)]
+    if len(asked) > 1 and not dense:
+        wishes = " and ".join(f"{method} for {name!r}" for method, name in asked.items())
+        raise ValueError(f"the rules ask for {wishes}, which share one weight")
+    return next(iter(sorted(dense, key=lambda method: method.dtype is not None) or asked), None)

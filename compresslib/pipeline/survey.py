@@ -9,12 +9,21 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.batchnorm import _BatchNorm
 from torch.overrides import TorchFunctionMode
 
 from ..train.batches import Forward, input_of, is_plain, map_tensors, tensors_in
 from .batches import size_of
+from .positions import spatial_dims
 
-BATCH_NORMS = (nn.BatchNorm1d, nn.BatchNorm2d)
+
+def is_batch_norm(module: nn.Module) -> bool:
+    """With running statistics. Detection libraries each have a frozen one of their own."""
+    named = isinstance(module, _BatchNorm) or "FrozenBatchNorm" in type(module).__name__
+    parts = "weight", "bias", "running_mean", "running_var"
+    return (
+        named and all(hasattr(module, part) for part in parts) and module.running_mean is not None
+    )
 
 
 @contextmanager
@@ -120,7 +129,7 @@ class Survey:
         watched = [model.get_submodule(name) for name in layers]
         batch = map_tensors(lambda tensor: tensor.detach().clone(), batch)
         watcher = _Watcher([*model.parameters(), *model.buffers(), *tensors_in(batch)])
-        watcher.makers |= {id(layer.weight): names[layer] for layer in watched}
+        watcher.makers |= {id(layer.weight): id(layer.weight) for layer in watched}
         calls: Counter[nn.Module] = Counter()
         held: dict[str, float] = {}
         followers: dict[nn.Module, nn.Module] = {}
@@ -132,11 +141,11 @@ class Survey:
         def before_norm(norm: nn.Module, inputs: Tensor) -> None:
             calls[norm] += 1
             layer = watcher.makers.get(id(inputs))
-            if layer and inputs.dim() == (4 if isinstance(layer, nn.Conv2d) else 2):
+            if isinstance(layer, nn.Module) and inputs.dim() == 2 + spatial_dims(layer):
                 followers[layer] = norm
 
         size = size_of(batch)
-        norms = [m for m in names if isinstance(m, BATCH_NORMS) and m.running_mean is not None]
+        norms = list(filter(is_batch_norm, names))
         with (
             hooked(watched, before_layer, lambda layer, _, output: watcher.made(layer, output)),
             hooked(norms, before_norm),
@@ -148,12 +157,14 @@ class Survey:
         self._note_held(held)
         self.allocated = max(self.allocated, watcher.allocated / size)
         self.changes_inputs |= any(tensor._version for tensor in tensors_in(batch))
+        weight_calls = Counter(id(layer.weight) for layer in calls.elements() if layer in watched)
+        for layer in watched:
+            if watcher.uses[id(layer.weight)] > weight_calls[id(layer.weight)]:
+                self.read_directly.add(names[layer])
         for layer in (layer for layer in watched if calls[layer]):
             name, norm = names[layer], followers.get(layer)
             if calls[layer] > 1:
                 self.reused.add(name)
-            if watcher.uses[name] > calls[layer]:
-                self.read_directly.add(name)
             alone = norm and calls[norm] == calls[layer] == watcher.uses[layer]
             self._note_norm(name, names[norm] if norm and alone else None)
         return output

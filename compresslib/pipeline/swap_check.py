@@ -30,7 +30,7 @@ def _search(data: Calibration, layers: list[Layer]) -> list[Layer]:
     tensors: dict[Any, Any] = {tensor: tensor for tensor in data.dense.parameters()}
 
     def outputs(swapped: list[Layer]) -> list[Tensor]:
-        modules = (data.dense.get_submodule(layer.name) for layer in swapped)
+        modules = (data.dense.get_submodule(name) for x in swapped for name in x.members.values())
         reseed(device_of(data.dense), data.seed)
         return main_outputs(
             data.run(copy_with(data.dense, tensors | {m: _StandIn(m) for m in modules}), batch)

@@ -22,7 +22,8 @@ from .progress import Progress, layer_shares
 from .walk import Walk
 
 _SAMPLES = 250  # to fit the trials, and as many others to price them
-_FEWEST_PRICED = 16  # below this, prices are mostly noise
+_FEWEST_PRICED = 2
+_FEWEST_DRAWS = 16  # of a direction for a sample; below this, prices are mostly noise
 _TRYING_SHARE, _PRICING_SHARE = 0.24, 0.2  # of the time of `compress`
 
 
@@ -94,8 +95,8 @@ def run_trials(
         journal.announce(layer, "Trying", shares[layer])
 
     prices = {}
-    if data and tried and data.count(pricing) >= _FEWEST_PRICED:
-        prices = _prices(data, pricing, tried, progress, workdir)
+    if data and tried and (samples := data.count(pricing)) >= _FEWEST_PRICED:
+        prices = _prices(data, pricing * -(-_FEWEST_DRAWS // samples), tried, progress, workdir)
     for layer, found in prices.items():
         priced = trials[layer]
         priced.losses = dict(zip(methods[layer], found.losses.tolist(), strict=True))

@@ -12,9 +12,11 @@ from torch import Tensor, nn
 from ..quantize.moments import Moments, segment_width
 from ..quantize.objective import Objective, objective_from
 from ..train.batches import samples_in
+from ..train.padding import real_positions
 from .batches import size_of
 from .calibration import Calibration
-from .layers import Layer, input_rows, output_rows, pick_positions
+from .layers import Layer
+from .positions import InputRows, output_rows, pick_positions
 from .survey import hooked
 from .suspension import Pass
 
@@ -23,6 +25,8 @@ _POSITIONS_PER_SAMPLE = 100
 _POSITIONS_PER_COLUMN = 16
 _FEWEST_POSITIONS = 20_000
 _NARROW_SEGMENT = 128
+# Where an embedding shares a head's weight, each column counts at least this much.
+_LOOKUP_DAMPING = 0.01
 
 
 @dataclass
@@ -60,9 +64,10 @@ class Walk:
         self._generator = torch.Generator().manual_seed(data.seed)
         self._pending = dict.fromkeys(alignments)
         self._layers = {
-            model.get_submodule(layer.name): layer
+            model.get_submodule(name): layer
             for model in (student, data.dense)
             for layer in alignments
+            for name in layer.members.values()
         }
         self._runs: list[_Run] = []
         self._admitted_bytes = 0
@@ -72,17 +77,29 @@ class Walk:
         for layer in list(self._pending):
             if layer.name in self._data.survey.read_directly:  # its inputs are partly out of sight
                 yield self._finish(layer, self._moments(layer, False))
+            elif layer.lookups == len(layer.members):
+                del self._pending[layer]
+                yield layer, self._lookup_objective(layer)
         yield from self._reused_layers()
         with ExitStack() as self._cleanup:
             self._cleanup.enter_context(hooked(self._layers, Pass.before_layer, Pass.after_layer))
             while self._pending and (reached := self._next_layer()):
                 waiting = [run for run in self._runs if self._waits_at(run) is reached]
                 yield self._finish(reached, self._measure(reached, waiting))
-                for run in waiting:
+                for run in waiting if self._pending else ():
                     run.student.advance()
                 self._runs = list(filter(self._goes_on, self._runs))
         for layer in list(self._pending):
             yield layer, Objective(layer.matrix())
+
+    def _lookup_objective(self, layer: Layer) -> Objective:
+        """An embedding has no inputs to measure: each of its columns counts alike."""
+        if self._data.survey.held.keys().isdisjoint(layer.members.values()):
+            return Objective(layer.matrix())
+        matrix = layer.matrix()
+        parts = matrix.split(self._moments(layer, False).segment, 1)
+        identities = [torch.eye(part.shape[1], device=matrix.device) for part in parts]
+        return Objective(matrix, identities, _LOOKUP_DAMPING, self._data.samples)
 
     def _place(self, name: str) -> int:
         # A layer that the survey never saw goes first, so that its batches catch up.
@@ -147,25 +164,32 @@ class Walk:
         if self._within_blocks:
             block = self._alignments[layer]
             segment = min(layer.columns, -(-_NARROW_SEGMENT // block) * block)
-        outputs = layer.rows if taught and segment == layer.columns else 0
+        outputs = layer.rows if taught and segment == layer.columns and layer.groups == 1 else 0
         return Moments(layer.columns, segment, outputs, layer.module.weight.device)
 
     def _sample(
-        self, layer: Layer, inputs: Tensor, batch: Any, samples: int
+        self, module: nn.Module, inputs: Tensor, batch: Any, samples: int
     ) -> tuple[Tensor, tuple[Tensor, ...]]:
-        """Some of the layer's input rows in a batch, of `samples` in all, and their positions."""
+        """Some of the layer's input rows in a batch, of `samples` in all, and their positions.
+
+        The groups of a convolution share a codebook and so one metric, to which each adds a row.
+        """
+        layer, rows = self._layers[module], InputRows(module, inputs)
         wanted = max(_POSITIONS_PER_COLUMN * layer.columns, _FEWEST_POSITIONS)
         count = samples_in(batch) * max(_POSITIONS_PER_SAMPLE, -(-wanted // samples))
-        rows = input_rows(layer.module, inputs)
-        positions = pick_positions(rows, count, self._generator)
-        return rows[positions].flatten(1), positions
+        counted = real_positions(batch, rows.grid)
+        positions = pick_positions(rows.grid, counted, -(-count // layer.groups), self._generator)
+        return rows.at(positions).reshape(-1, layer.columns), positions
 
     def _measure(self, layer: Layer, waiting: list[_Run]) -> Moments:
         moments = self._moments(layer, self._teacher is not None)
         samples = sum(samples_in(run.batch) for run in waiting)
         # A known layer takes the same steps and draws, so that a resumed walk goes on the same.
         for run in waiting:
-            rows, positions = self._sample(layer, run.student.inputs, run.batch, samples)
+            assert run.student.layer is not None
+            rows, positions = self._sample(
+                run.student.layer, run.student.inputs, run.batch, samples
+            )
             if len(moments.cross):
                 rows = torch.cat([rows, self._dense_outputs(layer, run, rows, positions)], 1)
             if layer not in self._known:
@@ -183,31 +207,35 @@ class Walk:
         if teacher.layer is None or teacher.inputs.shape != run.student.inputs.shape:
             return rows.float() @ layer.matrix().T  # the two models took different branches
         teacher.advance(lambda output: outputs.append(output_rows(layer.module, output)[positions]))
-        bias = layer.module.bias
+        bias = layer.bias
         return outputs[0].float() if bias is None else outputs[0].float() - bias.float()
 
     def _finish(self, layer: Layer, moments: Moments) -> tuple[Layer, Objective]:
         del self._pending[layer]
         if self._data.world.size > 1 and layer not in self._known:
             moments.pool(self._data.world.add_up)
-        centred = layer.module.bias is not None or bool(self._data.survey.norms.get(layer.name))
-        centred &= not self._within_blocks
+        centred = layer.bias is not None or bool(self._data.survey.norms.get(layer.name))
+        centred &= not (self._within_blocks or layer.tied or layer.shares_bias or layer.groups > 1)
         try:
-            return layer, objective_from(layer.matrix(), moments, centred)
+            objective = objective_from(layer.matrix(), moments, centred)
         except FloatingPointError as error:
             raise ValueError(f"layer {layer.name!r}: {error}") from None
+        if layer.lookups:
+            objective.damping = max(objective.damping, _LOOKUP_DAMPING)
+        return layer, objective
 
     def _reused_layers(self) -> Iterator[tuple[Layer, Objective]]:
         """A layer's first call need not be like its later ones, so these see all, while dense."""
-        layers = [layer for layer in self._pending if layer.name in self._data.survey.reused]
+        reused = self._data.survey.reused
+        layers = [layer for layer in self._pending if layer.tied or layer.name in reused]
         samples = sum(map(samples_in, self._queue))
         most_bytes = min(self._data.world.gather(self._data.pass_memory)) // 2
         group: dict[Layer, Moments] = {}
 
         def record(module: nn.Module, inputs: Tensor) -> None:
             layer = self._layers[module]
-            if layer in group:
-                group[layer].add(self._sample(layer, inputs, batch, samples)[0], 0)
+            if layer in group and not isinstance(module, nn.Embedding):
+                group[layer].add(self._sample(module, inputs, batch, samples)[0], 0)
 
         while layers:
             room = most_bytes

@@ -7,11 +7,12 @@ import torch
 from safetensors.torch import save as serialise
 from torch import nn
 
+from ..nn.attention import PROJECTIONS, packed_projections
 from ..nn.swap import LAYER_TYPES, decompress
 from . import container
 from .atomic import replacing
-from .files import load
-from .manifest import LayerSpec, Manifest, dtype_named
+from .files import filled
+from .manifest import LayerSpec, Manifest, dtype_named, qualified
 
 
 class _Node(nn.Module):
@@ -26,7 +27,7 @@ class _Node(nn.Module):
 
 def _layer(spec: LayerSpec) -> nn.Module:
     for kind in LAYER_TYPES:
-        names = {*kind.option_names, "bias"}
+        names = {*kind.option_names, *["bias"] * kind.optional_bias}
         named = (kind.dense_type.__name__, kind.representation) == (spec.kind, spec.representation)
         if named and spec.options.keys() == names:
             try:
@@ -66,16 +67,35 @@ def stand_in(manifest: Manifest) -> nn.Module:
     return root
 
 
+def _pack_attention(state: dict[str, torch.Tensor], manifest: Manifest) -> None:
+    firsts = {qualified(name, PROJECTIONS[0]) for name in manifest.attention}
+    # A module under several names is known by its tensors.
+    aliases = {
+        name.rpartition(".")[0].removesuffix(PROJECTIONS[0])
+        for entry in manifest.tensors
+        if entry.names[0].rpartition(".")[0] in firsts
+        for name in entry.names
+    }
+    own = [f"{layer}.{kind}" for layer in PROJECTIONS for kind in ("weight", "bias")]
+    for prefix in aliases:
+        parts = {key: state.pop(prefix + key) for key in own if prefix + key in state}
+        try:
+            state |= {prefix + key: tensor for key, tensor in packed_projections(parts).items()}
+        except (KeyError, RuntimeError):
+            raise ValueError(f"the attention at {prefix!r} lacks a projection that fits") from None
+
+
 def export_dense(source: Path, path: Path) -> None:
     """Write safetensors that the dense model's `load_state_dict` takes. Ties become copies."""
-    manifest = container.read(source)[0]
+    manifest, parts = container.read(source)
     for name, spec in manifest.layers.items():
         if spec.settings.get("activations"):
             raise ValueError(
                 f"{name!r} takes the signs of its input, as no state dict can; export to ONNX"
             )
     with replacing(path) as file:
-        state = decompress(load(source, stand_in(manifest))).state_dict()
+        state = decompress(filled(stand_in(manifest), manifest, parts, source)).state_dict()
+        _pack_attention(state, manifest)
         copies = {name: t.clone(memory_format=torch.contiguous_format) for name, t in state.items()}
         del state
         file.write(serialise(copies, {"format": "pt"}))

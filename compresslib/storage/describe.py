@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..nn.attention import SplitAttention
 from ..nn.codebook import CodebookLayer
 from ..nn.layer import CompressedLayer, Conv2dShell
 from ..nn.notes import note_of
@@ -61,6 +62,8 @@ def describe(
         if note := note_of(module):
             manifest.notes[name] = note
             precision |= {id(getattr(module, key)): d for key, d in note.precision.items()}
+        if isinstance(module, SplitAttention):
+            manifest.attention.append(name)
         if isinstance(module, CompressedLayer):
             manifest.layers[name] = LayerSpec(
                 module.dense_type.__name__,
@@ -70,7 +73,7 @@ def describe(
                 module.rows * module.columns,
             )
             if module.coding:
-                owners[id(getattr(module, module.coding.name))] = module
+                owners.setdefault(id(getattr(module, module.coding.name)), module)
             if isinstance(module, CodebookLayer) and module.columns and _is_uniform(module.scales):
                 uniform.add(id(module.scales))
 

@@ -1,7 +1,7 @@
 """Saving a model, and loading it into a skeleton."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
@@ -12,10 +12,10 @@ from torch import Tensor, nn
 from ..nn.activations import takes_signs
 from ..nn.layer import CompressedLayer
 from ..nn.notes import set_note
-from ..nn.swap import allocate, replace
+from ..nn.swap import allocate, leave_nested_path, replace
 from . import architectures, bits, container, huffman
 from .describe import describe
-from .fitting import Twins, fitted_twins, named_as_in, slots_of
+from .fitting import fitted_twins, named_as_in, slots_of, split_attention
 from .manifest import Entry, Manifest, dtype_named
 from .state import State, load_state
 
@@ -81,12 +81,12 @@ def _device_of(tensor: Tensor) -> torch.device:
     return torch.device("cpu") if tensor.is_meta else tensor.device
 
 
-def _fitted(manifest: Manifest, model: nn.Module, path: Path) -> tuple[Manifest, Twins]:
+@contextmanager
+def _blaming(path: Path, fault: str) -> Iterator[None]:
     try:
-        manifest = named_as_in(model, manifest)
-        return manifest, fitted_twins(manifest, model)
+        yield
     except ValueError as error:
-        raise ValueError(f"{path} does not fit this model: {error}") from None
+        raise ValueError(f"{path} {fault}: {error}") from None
 
 
 def _named_model(manifest: Manifest, path: Path) -> nn.Module:
@@ -127,7 +127,7 @@ def _state(manifest: Manifest, parts: list[Tensor], slots: dict[str, Any]) -> St
 
 
 @contextmanager
-def _swapped(model: nn.Module, twins: Twins) -> Iterator[nn.Module]:
+def _swapped(model: nn.Module, twins: Mapping[nn.Module, nn.Module]) -> Iterator[nn.Module]:
     """The model with its twins. An error, as from a hook of its own, puts back all that it had."""
     slots: list[Any] = [own for m in model.modules() for own in (m._parameters, m._buffers)]
     contents = [dict(own) for own in slots]
@@ -154,13 +154,23 @@ def load(path: str | os.PathLike[str], model: nn.Module | None = None) -> nn.Mod
 def _load(path: Path, model: nn.Module | None) -> nn.Module:
     manifest, parts = container.read(path)
     model = _named_model(manifest, path) if model is None else model
-    manifest, twins = _fitted(manifest, model, path)
+    with _blaming(path, "does not fit this model"):
+        splits = split_attention(manifest, model)
+    with _swapped(model, splits) as model:
+        model = filled(model, manifest, parts, path)
+    leave_nested_path(model)
+    return model
+
+
+def filled(model: nn.Module, manifest: Manifest, parts: list[Tensor], path: Path) -> nn.Module:
+    """As `load`, with the contents of the file at `path`, and with attention already split."""
+    with _blaming(path, "does not fit this model"):
+        manifest = named_as_in(model, manifest)
+        twins = fitted_twins(manifest, model)
     for layer, twin in twins.items():
         allocate(twin, _device_of(next(layer.parameters())))
-    try:
+    with _blaming(path, "is malformed"):
         state = _state(manifest, parts, slots_of(model, twins))
-    except ValueError as error:
-        raise ValueError(f"{path} is malformed: {error}") from None
 
     with _swapped(model, twins) as model:
         before = model.state_dict(keep_vars=True)

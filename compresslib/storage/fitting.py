@@ -5,8 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from ..nn.attention import SplitAttention
+from ..nn.behaviour import adds_behaviour
 from ..nn.layer import CompressedLayer, Conv2dShell
-from ..nn.swap import adds_behaviour, compressed_type, twin_of
+from ..nn.swap import compressed_type, has_own_behaviour, twin_of
 from ..quantize.methods import code_bits
 from .describe import plain_options
 from .manifest import Manifest, dtype_named, qualified, uncompiled
@@ -27,6 +29,22 @@ def named_as_in(model: nn.Module, manifest: Manifest) -> Manifest:
     return renamed
 
 
+def split_attention(manifest: Manifest, model: nn.Module) -> dict[nn.Module, nn.Module]:
+    """What takes the place of each attention module that the file holds in parts."""
+    modules = {uncompiled(name): module for name, module in model.named_modules()}
+    splits: dict[nn.Module, nn.Module] = {}
+    for name in manifest.attention:
+        if isinstance(module := modules.get(name), SplitAttention):
+            continue
+        plain = nn.MultiheadAttention
+        if not isinstance(module, plain) or adds_behaviour(module, plain):
+            raise ValueError(
+                f"the file has a plain MultiheadAttention at {name!r}, unlike the model"
+            )
+        splits[module] = SplitAttention.of(module)
+    return splits
+
+
 def _twins(manifest: Manifest, model: nn.Module) -> Twins:
     """An empty compressed layer for each that the file holds, by the layer that it will replace."""
     modules, twins = dict(model.named_modules()), {}
@@ -39,7 +57,7 @@ def _twins(manifest: Manifest, model: nn.Module) -> Twins:
             raise ValueError(f"the file has a {spec.kind} at {name!r}, and the model has {found}")
         if name.rpartition(".")[2] == "_orig_mod":  # whose wrapper would go on calling the old one
             raise ValueError(f"the layer {name!r} is compiled by itself; compile it after loading")
-        if not isinstance(layer, CompressedLayer) and adds_behaviour(layer, kind.dense_type):
+        if not isinstance(layer, CompressedLayer) and has_own_behaviour(layer):
             raise ValueError(f"{name!r} is a {type(layer).__name__}, whose behaviour would be lost")
         if (options := plain_options(kind.options_of(layer))) != spec.options:
             raise ValueError(f"{name!r} has {spec.options} in the file, and {options} in the model")
@@ -88,7 +106,7 @@ def _check_tensors(manifest: Manifest, model: nn.Module, slots: dict[str, Any]) 
             raise ValueError(f"{name!r} is {entry.shape} in the file, and {shape} in the model")
         if coded:
             fitting = entry.stored == code_bits(slot.coding.levels)
-            fitting &= slots[entry.names[0]] is slot
+            fitting &= getattr(slots[entry.names[0]], "coding", None) == slot.coding
         else:
             fitting = isinstance(entry.stored, str)
             fitting &= _kind(dtype_named(entry.dtype)) == _kind(slot.dtype)

@@ -16,7 +16,7 @@ from .architectures import check_facts
 from .bits import packed_bytes
 from .huffman import WIDEST_SYMBOL
 
-VERSION = 3
+VERSION = 4
 _MOST_BYTES = 64 << 20  # of JSON
 _MOST_DIMENSIONS, _MOST_ELEMENTS = 64, 1 << 48
 _HALVES = torch.float16, torch.bfloat16
@@ -158,6 +158,7 @@ class Manifest:
     notes: dict[str, Note] = field(default_factory=dict)
     # Whether a module is in training mode, for the root and those that differ from their parents.
     training: dict[str, bool] = field(default_factory=dict)
+    attention: list[str] = field(default_factory=list)  # the modules whose projections are split
 
     @property
     def facts(self) -> dict[str, Any]:
@@ -180,6 +181,7 @@ class Manifest:
             {rename(name): spec for name, spec in self.layers.items()},
             notes,
             {rename(name): mode for name, mode in self.training.items()},
+            list(map(rename, self.attention)),
         )
 
     def encode(self) -> bytes:
@@ -202,6 +204,7 @@ class Manifest:
                 {name: LayerSpec.decode(**spec) for name, spec in content["layers"].items()},
                 {name: _note(**note) for name, note in content["notes"].items()},
                 content["training"],
+                content["attention"] if version > 3 else [],
             )
         except (TypeError, KeyError, AttributeError, RecursionError, zlib.error) as error:
             raise ValueError(f"{type(error).__name__}: {error}") from None
@@ -210,6 +213,7 @@ class Manifest:
 
     def check(self, version: int = VERSION) -> None:
         schema.check(self.training, dict[str, bool], "training")
+        schema.check(self.attention, list[str], "attention")
         check_facts(self.facts)
         for entry in self.tensors:
             entry.check()

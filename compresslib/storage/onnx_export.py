@@ -12,7 +12,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ..nn.binary import BinaryLayer
 from ..nn.codebook import CodebookLayer
-from ..nn.swap import decompress
+from ..nn.swap import with_dense_layers
 from .architectures import require
 from .atomic import replacing
 from .manifest import qualified
@@ -150,7 +150,7 @@ def export_onnx(
     require("onnxscript", "onnx")
     passes = require("onnx_ir.passes.common", "onnx")
     with replacing(Path(path)) as file:
-        plain = decompress(model).eval()
+        plain = with_dense_layers(model).eval()
         program = _trace(plain, example, dynamic_shapes)
         _shrink(program, model, plain.state_dict())
         tensors = program.model.graph.initializers.values()

@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from ..nn.binary import BinaryLayer
 from ..nn.codebook import CodebookLayer
+from ..nn.layer import CompressedLayer, groups_of
 from ..quantize.methods import code_bits
 from .architectures import require
 
@@ -61,7 +62,12 @@ class Prologue:
                 "Slice", rows, *(self.constant(f"{name}.{key}", v) for key, v in bounds.items())
             )
         rows = self.apply("Mul", rows, self.floats(f"{name}.scales", scales[:, None], dtype))
-        return self.apply("Reshape", rows, self.constant(f"{name}.shape", [*layer.weight_shape]))
+        shape = layer.weight_shape
+        if type(layer).weight_of is not CompressedLayer.weight_of:  # its inputs come first
+            groups = groups_of(layer)
+            by_group = self.constant(f"{name}.groups", [groups, shape[1], shape[0] // groups, -1])
+            rows = self.apply("Transpose", self.apply("Reshape", rows, by_group), perm=[0, 2, 1, 3])
+        return self.apply("Reshape", rows, self.constant(f"{name}.shape", [*shape]))
 
     def floats(self, name: str, values: Tensor, dtype: Any) -> Any:
         return self.cast(self.constant(name, narrowed(values)), dtype)

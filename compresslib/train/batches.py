@@ -2,6 +2,7 @@
 
 import copy
 import inspect
+import re
 from collections import UserDict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -13,6 +14,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 Forward = Callable[[Any, Any], Any]
+_WORKINGS = re.compile("^logits$|loss|hidden|state|cache|past|attention")
 
 
 def leaves_of(value: Any) -> list[Any]:
@@ -115,7 +117,7 @@ def own_loss(output: Any) -> Tensor | None:
 
 
 def input_of(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
-    tensor: Tensor = args[0] if args else kwargs["input"]
+    tensor: Tensor = args[0] if args else next(iter(kwargs.values()))
     return tensor
 
 
@@ -148,7 +150,12 @@ def call(model: nn.Module, inputs: Any, device: torch.device) -> Any:
 
 
 def default_forward(model: nn.Module, batch: Any) -> Any:
-    return call(model, inputs_of(batch), device_of(model))
+    inputs = inputs_of(batch)
+    if takes(model, "use_cache"):  # nothing would read it, and it outgrows the activations
+        if isinstance(inputs, Tensor):
+            return model(moved(inputs, device_of(model)), use_cache=False)
+        inputs.setdefault("use_cache", False)
+    return call(model, inputs, device_of(model))
 
 
 def named_logits(output: Any) -> Any:
@@ -162,6 +169,14 @@ def main_outputs(output: Any) -> list[Tensor]:
         output = vars(output) or output
     found = tensors_in(output if logits is None else logits)
     return [tensor for tensor in found if tensor.is_floating_point()]
+
+
+def side_outputs(output: Any) -> list[Tensor]:
+    """What an output has beside its named logits, such as boxes, but not the model's workings."""
+    if named_logits(output) is None or not isinstance(output, Mapping):
+        return []
+    found = [value for name, value in output.items() if not _WORKINGS.search(str(name))]
+    return [t for t in found if isinstance(t, Tensor) and t.dim() and t.is_floating_point()]
 
 
 def classes_last(logits: Tensor) -> Tensor:

@@ -13,6 +13,7 @@ from ..nn.binary import unfreeze
 from ..nn.distillation import DistillationLoss
 from ..nn.notes import freeze
 from .batches import Forward, copy_of, each_batch, evaluating, plain_attention
+from .detectors import TaughtForward, is_detector
 from .feed import Feed
 from .held_out import hold_out as split
 from .identity import digest
@@ -148,6 +149,8 @@ def distill(
     batches = settings.readable(batches, student)
     held = [] if isinstance(hold_out, bool) else list(map(copy_of, each_batch(hold_out)))
     facts = {"loss": loss, "logits": logits, "forward": forward, "hold_out": hold_out is not False}
+    if forward is None and not loss.features.pairs and is_detector(teacher):
+        forward = TaughtForward(teacher)
     lesson = {"the teacher's fingerprint": workdir is not None and digest(teacher)}
 
     with (

@@ -17,6 +17,7 @@ from .batches import (
     main_outputs,
     moved,
     named_logits,
+    side_outputs,
     takes,
     tensors_in,
 )
@@ -33,6 +34,10 @@ _GUESSED_LOGIT_WEIGHT = 0.05
 def _versions(batch: Any) -> list[tuple[int, int]]:
     """These change when one of the batch's tensors is changed or replaced."""
     return [(id(t), 0 if t.is_inference() else t._version) for t in tensors_in(batch)]
+
+
+def _tensors(output: Any) -> list[Tensor]:
+    return [output] if isinstance(output, Tensor) else main_outputs(output) + side_outputs(output)
 
 
 class Teaching:
@@ -98,7 +103,7 @@ class Teaching:
                 output = self._teacher(batch)
         if self._logits is None:
             self._guess_kind(output)
-        targets = [output] if isinstance(output, Tensor) else main_outputs(output)
+        targets = _tensors(output)
         if self._teacher.device != self._student.device:
             targets = moved(targets, self._student.device)
         if versions is not None:
@@ -187,7 +192,7 @@ class Teaching:
         theirs: list[Tensor],
         features: bool = True,
     ) -> Tensor:
-        ours = [output] if isinstance(output, Tensor) else main_outputs(output)
+        ours = _tensors(output)
         mask, head = self._mask(batch), self._student.head
         if not self._logits:
             if self._needs_labels:
@@ -205,6 +210,9 @@ class Teaching:
         else:
             hidden = moved(theirs[0], self._teacher.device)
             found = loss.of_heads(ours[0], head, hidden, self._teacher.head, labels, counted)
+        sides = len(side_outputs(output))
+        if sides and [t.shape for t in ours[-sides:]] == [t.shape for t in theirs[-sides:]]:
+            found = found + _mean_error(ours[-sides:], theirs[-sides:], mask)
         return loss.plus_features(found, mask) if features else found
 
 

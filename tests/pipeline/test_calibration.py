@@ -10,7 +10,8 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset
 
 import compresslib as cl
-from compresslib.pipeline.layers import input_rows, output_rows
+from compresslib.pipeline.layers import find_layers
+from compresslib.pipeline.positions import InputRows, output_rows, pick_positions
 from compresslib.quantize.moments import segment_width
 
 pytestmark = needs_greenlet
@@ -191,8 +192,7 @@ def test_a_transformer_layer_whose_parent_reads_weights():
     model = nn.TransformerEncoderLayer(64, 4, 128, batch_first=True).eval()
     data = [torch.randn(16, 12, 64) for _ in range(4)]
     small = cl.compress(model, data, method=cl.PQ(1, 64))
-    assert layers(small)["linear1"].samples == 64
-    assert "no compressed form" in layers(small)["self_attn"].note
+    assert layers(small)["linear1"].samples == layers(small)["self_attn.out_proj"].samples == 64
     assert error(model, small, data[0]) < 0.03
 
 
@@ -237,8 +237,28 @@ def test_very_wide_layers_are_calibrated_in_segments():
 @pytest.mark.parametrize("shape", [(2, 3, 9, 8), (3, 9, 8)])
 def test_input_rows_are_what_the_convolution_multiplies(options, shape):
     conv, inputs = nn.Conv2d(3, 5, (2, 3), bias=False, **options), torch.randn(shape)
-    products = input_rows(conv, inputs).flatten(3) @ conv.weight.flatten(1).T
-    torch.testing.assert_close(products, output_rows(conv, conv(inputs)))
+    check_input_rows(conv, inputs)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [
+        nn.Conv1d(4, 6, 3, 2, 1, groups=2, bias=False),
+        nn.Conv3d(4, 5, (1, 2, 3), padding=1, bias=False),
+        nn.ConvTranspose1d(4, 6, 3, 3, 4, 2, bias=False),
+        nn.ConvTranspose2d(4, 6, (2, 3), (2, 1), (0, 1), groups=2, dilation=(1, 2), bias=False),
+    ],
+    ids=str,
+)
+def test_input_rows_of_other_convolutions(layer):
+    check_input_rows(layer, torch.randn(2, 4, *[6, 5, 4][: len(layer.kernel_size)]))
+
+
+def check_input_rows(conv, inputs):
+    rows, (layer,) = InputRows(conv, inputs), find_layers(conv)
+    positions = pick_positions(rows.grid, None, 1000, torch.Generator())
+    products = rows.at(positions) @ torch.block_diag(*layer.matrix().chunk(conv.groups)).T
+    torch.testing.assert_close(products, output_rows(conv, conv(inputs))[positions])
 
 
 def test_a_layer_whose_type_the_model_tests_stays_dense():

@@ -13,7 +13,7 @@ pytestmark = needs_greenlet
 def test_a_depthwise_convolution_stays_dense_with_the_reason():
     conv = nn.Conv2d(32, 32, 3, groups=32)
     small = cl.compress(conv, [torch.randn(4, 32, 8, 8)], method=cl.PQ(9, 256))
-    assert layers(small)[""].note == "grouped convolution"
+    assert layers(small)[""].note == "too small to gain from PQ(9, 256)"
     assert torch.equal(small.weight, conv.weight)
 
 

@@ -171,8 +171,8 @@ def test_without_data_a_harsh_size_is_refused():
 
 
 def test_a_refusal_names_the_layer_that_is_in_the_way():
-    model = nn.Sequential(nn.Embedding(5000, 64), nn.Linear(64, 64))
-    with pytest.raises(ValueError, match=r"largest is '0' \(Embedding has no compressed form"):
+    model = nn.Sequential(nn.EmbeddingBag(5000, 64), nn.Linear(64, 64))
+    with pytest.raises(ValueError, match=r"largest is '0' \(EmbeddingBag has no compressed form"):
         cl.compress(model, ratio=3)
     assert layers(cl.compress(model, ratio=1.9))["0"].method == "dense float16"
 
@@ -197,7 +197,7 @@ def test_bad_arguments(arguments, message):
 
 
 def test_models_with_nothing_to_do_are_refused():
-    with pytest.raises(ValueError, match="no Linear or Conv2d"):
+    with pytest.raises(ValueError, match="no Linear, convolution or embedding"):
         cl.compress(nn.LayerNorm(4))
     with pytest.raises(ValueError, match="compressed already"):
         cl.compress(cl.nn.CodebookLinear(8, 8))
@@ -245,15 +245,17 @@ def test_what_cannot_be_swapped_stays_dense_by_name():
             return 2 * super().forward(x)
 
     model = nn.ModuleDict({name: nn.Linear(64, 64) for name in ("plain", "hooked", "tied")})
-    model.update({"custom": Doubled(64, 64), "words": nn.Embedding(64, 64), "again": model.plain})
+    model.update(
+        {"custom": Doubled(64, 64), "words": nn.EmbeddingBag(64, 64), "again": model.plain}
+    )
     model.hooked.register_forward_hook(lambda *_: None)
     model.tied.weight = model.words.weight
     model.plain.label = "kept"
     small = cl.compress(model, method=cl.PQ(4, 16))
     assert {name: row.note for name, row in layers(small).items()} == {
-        "plain": "",
+        "plain": "shared with again",
         "hooked": "has hooks",
-        "tied": "shares a tensor with another layer",
+        "tied": "shares its weight with words: EmbeddingBag has no compressed form",
         "custom": "Doubled has its own behaviour",
     }
     assert small.again is small.plain

@@ -56,7 +56,7 @@ def test_a_frozen_layer_takes_one_bit_a_weight(path, capsys):
     assert sum(tensor.nbytes for tensor in layer.state_dict().values()) == payload + scales
     assert payload + scales < path.stat().st_size < payload + scales + 1024
     with safe_open(path, "pt") as file:
-        assert file.metadata() == {"compresslib": "3"}
+        assert file.metadata() == {"compresslib": "4"}
     with pytest.raises(SystemExit, match="0"):
         main(["inspect", str(path), "--json"])
     shown = json.loads(capsys.readouterr().out)

@@ -88,7 +88,7 @@ def test_keywords_shared_layers_and_weights_that_a_parent_reads(path):
     cl.export_onnx(small, example, path)
     agrees(path, small, torch.randint(500, (3, 7)), torch.randn(3, 1, 32))
     tensors = {tensor.name: len(tensor.raw_data) for tensor in onnx.load(path).graph.initializer}
-    assert sum(name.endswith("codes") for name in tensors) == 4
+    assert sum(name.endswith("codes") for name in tensors) == 7
     assert max(tensors.values()) == 500 * 32 * 2
 
 

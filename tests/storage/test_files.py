@@ -96,7 +96,7 @@ def test_ties_and_odd_buffers_survive(path):
     cl.save(small, path)
     loaded = cl.load(path, build().to("meta"))
     assert loaded.again is loaded.a
-    assert loaded.head.weight is loaded.words.weight
+    assert loaded.head.codes is loaded.words.codes
     assert snapshot(loaded)[0] == snapshot(small)[0]
 
 
@@ -146,7 +146,7 @@ def test_a_bare_layer_and_its_payload(path):
     assert 384 << 10 < path.stat().st_size < 387 << 10
     assert torch.equal(cl.load(path, nn.Linear(1024, 1024, bias=False)).weight, layer.weight)
     with safe_open(path, "pt") as file:
-        assert file.metadata() == {"compresslib": "3"}
+        assert file.metadata() == {"compresslib": "4"}
 
 
 def test_eight_shared_values_take_at_most_three_bits_a_weight(path):

@@ -12,11 +12,12 @@ import reference_reader
 import torch
 from models import snapshot
 from safetensors.torch import load_file
-from samples import FOLDER, SKELETONS, VERSION_3
+from samples import EACH_KIND, FOLDER, SKELETONS
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import compresslib as cl
+from compresslib.nn.swap import with_dense_layers
 from compresslib.storage import container
 
 
@@ -25,12 +26,13 @@ def path(tmp_path):
     return tmp_path / "model.safetensors"
 
 
-@pytest.mark.parametrize("name", VERSION_3)
-def test_a_version_3_file_opens(name):
+@pytest.mark.parametrize("file", EACH_KIND)
+def test_a_file_of_each_kind_opens(file):
     with torch.device("meta"):
-        skeleton = VERSION_3[name]()
-    loaded = cl.load(FOLDER / f"version-3/{name}.safetensors", skeleton)
-    expected = load_file(FOLDER / "version-3-outputs.safetensors")
+        skeleton = EACH_KIND[file]()
+    loaded = cl.load(FOLDER / f"{file}.safetensors", skeleton)
+    version, name = file.split("/")
+    expected = load_file(FOLDER / f"{version}-outputs.safetensors")
     outputs = loaded(expected[f"{name}.inputs"])
     torch.testing.assert_close(outputs, expected[f"{name}.outputs"], rtol=1e-3, atol=1e-3)
 
@@ -45,7 +47,7 @@ def test_a_reader_written_from_the_document_agrees(file, path):
             f"{name}.weight".lstrip("."): reference_reader.weight(manifest, tensors, name)
             for name in manifest["layers"]
         }
-        for name, tensor in cl.decompress(loaded).state_dict().items():
+        for name, tensor in with_dense_layers(loaded).state_dict().items():
             torch.testing.assert_close(tensors[name].reshape(tensor.shape), tensor)
 
 
@@ -102,8 +104,8 @@ def test_a_false_manifest_with_a_valid_checksum(edit, message, path):
 
 
 def test_a_newer_version(path):
-    path.write_bytes(fuzz.sealed(4, b"", b""))
-    with pytest.raises(ValueError, match=r"version '4'.*upgrade"):
+    path.write_bytes(fuzz.sealed(5, b"", b""))
+    with pytest.raises(ValueError, match=r"version '5'.*upgrade"):
         cl.load(path, nn.Linear(1, 1))
 
 

@@ -1,0 +1,53 @@
+"""An embedding that decodes only the rows that it is asked for."""
+
+
+import torch
+from torch import Tensor, nn
+
+from ..ops._codebook_reference import decode_rows
+from .codebook import CodebookLayer
+
+
+class CodebookEmbedding(CodebookLayer):
+    """Takes the arguments of `torch.nn.Embedding`, and `block` and `centroids` by keyword.
+
+    `max_norm` shortens the outputs, and not the weight. Gradients are never sparse.
+    """
+
+    dense_type = nn.Embedding
+    option_names = (
+        "num_embeddings",
+        "embedding_dim",
+        "padding_idx",
+        "max_norm",
+        "norm_type",
+        "scale_grad_by_freq",
+        "sparse",
+    )
+    optional_bias = False
+
+    padding_idx: int | None
+    max_norm: float | None
+    norm_type: float
+    scale_grad_by_freq: bool
+
+    @torch.no_grad()
+    def reset_parameters(self) -> None:
+        super().reset_parameters()
+        self.scales.fill_(1.75)  # about the root of 3, for a variance of 1
+        if self.padding_idx is not None:
+            self.scales[self.padding_idx] = 0
+
+    def forward(self, input: Tensor) -> Tensor:
+        codes, codebook, scales, _ = self._operands()
+        tokens = input.flatten()
+        rows = decode_rows(codes, codebook, scales, self.columns, tokens)
+        if self.max_norm is not None:
+            norms = rows.detach().norm(self.norm_type, 1, keepdim=True)
+            rows = rows * torch.where(norms > self.max_norm, self.max_norm / (norms + 1e-7), 1)
+        if rows.requires_grad and self.scale_grad_by_freq:
+            uses = tokens.new_zeros(self.rows).index_add(0, tokens, torch.ones_like(tokens))
+            rows = rows.detach() + (rows - rows.detach()) / uses[tokens, None]
+        if rows.requires_grad and self.padding_idx is not None:
+            rows = torch.where(tokens[:, None] == self.padding_idx, rows.detach(), rows)
+        return rows.unflatten(0, input.shape) if input.dim() else rows[0]
