@@ -1,6 +1,5 @@
 """An embedding that decodes only the rows that it is asked for."""
 
-
 import torch
 from torch import Tensor, nn
 

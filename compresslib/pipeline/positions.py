@@ -80,8 +80,6 @@ def pick_positions(
 
 def output_with(module: Any, inputs: Tensor, weight: Tensor, bias: Tensor, like: Tensor) -> Tensor:
     """The layer's output with another weight and bias, in the shape of `like`."""
-    if isinstance(module, nn.Embedding):
-        return F.embedding(inputs, weight)
     twin = copy.copy(module)
     twin._parameters = {"weight": weight, "bias": bias}
     size = [like.shape[-spatial_dims(module) :]] * isinstance(module, _ConvTransposeNd)

@@ -10,12 +10,12 @@ import torch
 from torch import Generator, Tensor, nn
 
 from .. import ops
-from ..quantize.pq import Quantized
 from ..train.batches import device_of, main_outputs, samples_in, side_outputs
 from ..train.padding import real_positions
 from .calibration import Calibration
+from .effects import Trial, effects
 from .layers import Layer
-from .positions import output_rows, output_with
+from .positions import output_rows
 from .survey import hooked
 
 # The price is KL divergence plus this much of the relative squared error. The second term covers
@@ -76,7 +76,7 @@ def _row_energies(layer: Layer, module: nn.Module, inputs: Tensor, gradients: Te
 def price(
     data: Calibration,
     batches: Sequence[Any],
-    trials: Mapping[Layer, Sequence[tuple[Quantized, Tensor]]],
+    trials: Mapping[Layer, Sequence[Trial]],
     on_batch: Callable[[], None],
 ) -> dict[Layer, Prices]:
     """Price each trial, with its bias shift, in one backward pass for each batch.
@@ -93,19 +93,16 @@ def price(
 
     def charge(module: Any, inputs: Tensor, gradient: Tensor) -> None:
         layer = layers[module]
-        weight, rows = layer.matrix(), output_rows(module, gradient).float() / gain
-        losses = []
-        for quantized, shift in trials[layer]:
-            change = layer.weight_of(quantized.decode(layer.columns).sub_(weight))
-            dtype = inputs.dtype if inputs.is_floating_point() else gradient.dtype
-            moved = output_with(module, inputs, change.to(dtype), shift.to(dtype), gradient)
-            losses.append((rows * output_rows(module, moved)).flatten(1).sum(1).square().sum())
+        if not gradient.numel():  # as for an expert that no token chose
+            return
+        losses = (effects(layer, module, inputs, gradient, trials[layer]) / gain).square().sum(1)
+        slopes = output_rows(module, gradient).float() / gain
         known = prices.setdefault(
-            layer, Prices(rows.new_zeros(len(losses)), rows.new_zeros(layer.rows))
+            layer, Prices(torch.zeros_like(losses), losses.new_zeros(layer.rows))
         )
         share = samples_in(batch) / total
-        known.losses += share * torch.stack(losses)
-        known.importance += share * _row_energies(layer, module, inputs, rows)
+        known.losses += share * losses
+        known.importance += share * _row_energies(layer, module, inputs, slopes)
 
     def tap(module: nn.Module, inputs: Tensor, output: Tensor) -> Tensor:
         output = output + anchor

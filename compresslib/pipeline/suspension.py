@@ -1,7 +1,9 @@
 """Forward passes that pause before a layer, so that calibration never starts a model over."""
 
+import operator
 from collections.abc import Callable
 from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import torch
@@ -24,6 +26,14 @@ def _private_parents(module: nn.Module) -> nn.Module:
     return twin
 
 
+def _under_frames(call: Callable[[], object], count: int = 64) -> None:
+    """Each of torch's C++ errors, even one that is caught, reads the last 64 native frames.
+
+    Those below a greenlet's first are gone once it has paused, and reading them is a crash.
+    """
+    operator.call(partial(_under_frames, call, count - 1) if count else call)
+
+
 # Each greenlet has its own context.
 _running: ContextVar["Pass | None"] = ContextVar("running", default=None)
 
@@ -39,7 +49,7 @@ class Pass:
 
         def run() -> None:
             _running.set(self)
-            call(_private_parents(model))
+            _under_frames(partial(call, _private_parents(model)))
 
         self._greenlet, self._stops = greenlet(run), stops
         self.layer: nn.Module | None = None  # where it waits; None once it has ended

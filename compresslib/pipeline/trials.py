@@ -15,6 +15,7 @@ from ..train.progress import RESUMING
 from ..train.workdir import Workdir
 from .calibration import Calibration
 from .codes import coded_bytes, try_method
+from .effects import Trial
 from .journal import Journal
 from .layers import Layer
 from .pricing import Prices, price
@@ -52,7 +53,7 @@ def _try(layer: Layer, objective: Objective, methods: Sequence[PQ], generator: G
 def _prices(
     data: Calibration,
     batches: list[Any],
-    tried: Mapping[Layer, Sequence[tuple[Quantized, Tensor]]],
+    tried: Mapping[Layer, Sequence[Trial]],
     progress: Progress,
     workdir: Workdir,
 ) -> dict[Layer, Prices]:
@@ -84,14 +85,14 @@ def run_trials(
         objectives = Walk(data, fitting, data.dense, alignments, journal.known)
 
     shares = layer_shares(layers, _TRYING_SHARE)
-    tried: dict[Layer, list[tuple[Quantized, Tensor]]] = {}
+    tried: dict[Layer, list[Trial]] = {}
     for layer, objective in objectives:
         own, work = trials[layer], partial(_try, layer, objective, methods[layer], generator)
         own.calibrated, results = journal.result(layer, work)
         for method, (codes, shift, size, error) in zip(methods[layer], results, strict=True):
             own.code_bytes[method], own.squared_errors[method] = size, error
             if data and layer.name not in data.survey.read_directly:
-                tried.setdefault(layer, []).append((Quantized(**codes), shift))
+                tried.setdefault(layer, []).append(Trial(Quantized(**codes), shift))
         journal.announce(layer, "Trying", shares[layer])
 
     prices = {}

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import torch
 from torch import Tensor
@@ -33,14 +34,17 @@ class Objective:
             return quantized.new_zeros(len(quantized))
         return self.means[1] - quantized @ self.means[0]
 
+    def _energy(self, rows: Tensor) -> Tensor:
+        rows = rows / self.target.abs().max().clamp_min(1e-30)
+        return (rows * times(rows, self.hessians).add(rows, alpha=self.scarce * self.damping)).sum()
+
+    @cached_property
+    def _signal(self) -> Tensor:
+        return self._energy(self.target).clamp_min(1e-30)
+
     def relative_error(self, quantized: Tensor) -> float:
         """The root mean square of the output's error over that of the output."""
-        unit = self.target.abs().max().clamp_min(1e-30)
-        error, signal = (
-            (rows * (times(rows, self.hessians) + self.scarce * self.damping * rows)).sum()
-            for rows in ((self.target - quantized) / unit, self.target / unit)
-        )
-        return (error / signal.clamp_min(1e-30)).clamp_min(0).sqrt().item()
+        return (self._energy(self.target - quantized) / self._signal).clamp_min(0).sqrt().item()
 
 
 def cholesky(covariance: Tensor, damping: float) -> Tensor:

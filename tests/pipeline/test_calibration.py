@@ -1,5 +1,6 @@
 """Models that calibration must follow without tracing them."""
 
+import contextlib
 import weakref
 from collections import Counter
 
@@ -166,6 +167,19 @@ def test_with_blocks_and_state_on_self_stay_with_their_own_batch():
     model, data = Pair(wiring), correlated(64)
     assert error(model, cl.compress(model, data, ratio=4), data[0]) < 0.1
     assert torch.is_grad_enabled()
+
+
+def test_an_error_that_torch_raises_and_the_model_catches_does_not_crash_a_paused_pass():
+    class Trying(nn.Sequential):
+        def forward(self, x):
+            for layer in self:
+                x = layer(x)
+                with contextlib.suppress(RuntimeError):
+                    x.view(7, 7, 7)
+            return x
+
+    small = cl.compress(Trying(*mlp(32, 64, 64, 32)), correlated(32), method=cl.PQ(2, 16))
+    assert {layer.samples for layer in layers(small).values()} == {1024}
 
 
 def test_a_model_that_changes_its_input_leaves_the_data_alone():

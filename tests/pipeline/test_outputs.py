@@ -7,6 +7,9 @@ from torch import nn
 from torch.testing import assert_close
 
 import compresslib as cl
+from compresslib.pipeline.effects import Trial, effects
+from compresslib.pipeline.layers import find_layers
+from compresslib.quantize.pq import Quantized
 
 pytestmark = needs_greenlet
 
@@ -85,6 +88,17 @@ def test_a_few_long_sequences_are_enough_to_allocate():
     model = Branches(lambda logits, boxes, rest: logits + boxes * 1e-3 + rest * 1e-3)
     found = layers(cl.compress(model, [x.view(1, -1, 32) for x in correlated(32, 4, 512)], ratio=5))
     assert found["classes.0"].error < 0.3 * found["unseen.0"].error
+
+
+@pytest.mark.parametrize("positions", [3, 40])
+def test_both_ways_to_price_a_trial_give_its_effect(positions):
+    (layer,) = find_layers(dense := nn.Linear(10, 7))
+    quantized = Quantized(torch.randint(5, (7, 3)), torch.randn(5, 4), torch.rand(7))
+    inputs, gradient = torch.randn(2, positions, 10), torch.randn(2, positions, 7)
+    trial = Trial(quantized, torch.randn(7))
+    change = inputs @ (quantized.decode(10) - layer.matrix()).T + trial.shift
+    found = effects(layer, dense, inputs, gradient, [trial])
+    assert_close(found[0], (change * gradient).sum((1, 2)), rtol=1e-4, atol=1e-4)
 
 
 def detector(kind):
