@@ -13,6 +13,7 @@ from ..nn.features import distance
 from .batches import (
     Forward,
     evaluating,
+    is_plain,
     labels_of,
     main_outputs,
     moved,
@@ -145,6 +146,8 @@ class Teaching:
         """Whether they could only mark padding, and are known to mark none."""
         loss = self._loss
         if loss.alpha < 1 or loss.decoupled or not labels.is_cpu or labels.is_floating_point():
+            return False
+        if not is_plain(labels):
             return False
         return loss.ignore_index not in (labels.tolist() if labels.dim() == 1 else labels.numpy())
 

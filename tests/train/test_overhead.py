@@ -41,6 +41,11 @@ def test_global_optimizer_hooks_run_once_a_step(when):
     assert calls == [True] * 5
 
 
+def test_labels_that_distill_has_no_use_for_may_be_sparse():
+    batches = [(inputs, F.one_hot(labels, 3).to_sparse()) for inputs, labels in labelled(5)]
+    assert len(cl.distill(mlp(8, 3), mlp(8, 3), batches, hold_out=False).losses) == 5
+
+
 def waits_for_gpu(call):
     with warnings.catch_warnings(record=True, action="always") as caught:
         torch.cuda.set_sync_debug_mode("warn")
