@@ -9,6 +9,8 @@ import numpy as np
 import torch
 from harness import OURS, Row, main, race
 
+import compresslib as cl
+from compresslib.quantize.methods import code_bits
 from compresslib.storage import huffman
 
 COUNT = 1_000_000
@@ -33,6 +35,15 @@ def power_law(bits: int, exponent: float) -> torch.Tensor:
     return torch.multinomial(odds, COUNT, replacement=True)
 
 
+def as_compressed(indices: torch.Tensor) -> tuple[int, torch.Tensor]:
+    """The bits and codes that `compress` gives a layer with a distinct weight for each index."""
+    halves = torch.arange(1 << 10, 17 << 10, dtype=torch.int16).view(torch.float16)
+    layer = torch.nn.Linear(1000, COUNT // 1000)
+    layer.weight.data = torch.cat([halves, -halves]).float()[indices].view_as(layer.weight)
+    layer = cl.compress(layer, method=cl.PQ(1, 1 << 15))
+    return code_bits(layer.method.centroids), layer.indices().flatten().long()
+
+
 def run(device: str) -> Iterator[Row]:
     torch.set_num_threads(1)
     cases = {
@@ -45,10 +56,7 @@ def run(device: str) -> Iterator[Row]:
         "11 bits, power law": (11, power_law(11, 1)),
         "15 bits, power law": (15, power_law(15, 1)),
         "15 bits, steeper, shuffled": (15, steep := power_law(15, 1.4)),
-        "15 bits, steeper, in order of use": (
-            15,
-            huffman.order_of_use(steep, 1 << 15).argsort()[steep],
-        ),
+        "the same, from compress": as_compressed(steep),
     }
     for case, (bits, indices) in cases.items():
         group = huffman.smallest_packing(indices, bits).group
