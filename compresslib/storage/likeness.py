@@ -3,6 +3,7 @@
 from typing import Any
 
 from torch import nn
+from torch.nn.utils.parametrize import type_before_parametrizations
 
 _MODULE_INTERNALS = vars(nn.Module()).keys()
 # Where a model came from, how it is trained, and what it remembers of its last input.
@@ -34,11 +35,16 @@ def _tensors(model: nn.Module) -> dict[str, Any]:
     }
 
 
+def _types(model: nn.Module) -> list[tuple[str, type]]:
+    """Each parametrized module has a class of its own."""
+    return [(name, type_before_parametrizations(m)) for name, m in model.named_modules()]
+
+
 def is_alike(model: nn.Module, rebuilt: nn.Module) -> bool:
     """In its modules' types and settings, and in its tensors' shapes and ties."""
-    given, built = dict(model.named_modules()), dict(rebuilt.named_modules())
-    if [(n, type(m)) for n, m in given.items()] != [(n, type(m)) for n, m in built.items()]:
+    if _types(model) != _types(rebuilt):
         return False
+    given, built = dict(model.named_modules()), dict(rebuilt.named_modules())
     for name, module in built.items():
         for key in vars(module).keys() - _MODULE_INTERNALS - _INCIDENTAL:
             if _plain(vars(given[name]).get(key)) != _plain(vars(module)[key]):

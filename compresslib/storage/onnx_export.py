@@ -13,8 +13,8 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from ..nn.binary import BinaryLayer
 from ..nn.codebook import CodebookLayer
 from ..nn.swap import with_dense_layers
-from .architectures import require
 from .atomic import replacing
+from .extras import require
 from .manifest import qualified
 from .onnx_weights import Prologue, narrowed
 

@@ -11,7 +11,7 @@ from ..nn.binary import BinaryLayer
 from ..nn.codebook import CodebookLayer
 from ..nn.layer import CompressedLayer, groups_of
 from ..quantize.methods import code_bits
-from .architectures import require
+from .extras import require
 
 _FEWEST_TO_NARROW = 128  # values; the node that widens them takes bytes too
 

@@ -16,7 +16,7 @@ from .transformers_configs import config_from, parts_of, settings_of
 # Any other may be a kernel on Hugging Face, or fall back on one.
 _IMPLEMENTATIONS = {
     "attn": (None, "eager", "sdpa", "flex_attention"),
-    "experts": (None, "eager", "grouped_mm", "batched_mm"),
+    "experts": (None, "auto", "eager", "grouped_mm", "batched_mm"),
 }
 _BUFFER_DTYPES = {
     str(dtype).removeprefix("torch."): dtype
