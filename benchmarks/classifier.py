@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 import compresslib as cl
 from compresslib.cli.images import Preprocessing, find_images, image_batches
-from compresslib.cli.labels import Classes, labelled_images
+from compresslib.cli.labels import classes_of, labelled_images
 from compresslib.cli.models import open_model
 from compresslib.train.batches import default_forward, main_outputs
 
@@ -30,7 +30,7 @@ def measure(given: argparse.Namespace, case: str) -> Row:
     source = open_model(given.model, None)
     model = source.model.to(given.device)
     preprocessing = Preprocessing(**source.facts["preprocessing"])
-    classes = Classes(preprocessing.check_fits(model), source.facts.get("labels"))
+    classes = classes_of(model, preprocessing, source.facts)
     paths, labels = (each[: given.evaluated] for each in labelled_images(given.validation, classes))
     if case == "dense":
         row = {"float32_bytes": quality.float32_bytes(model)}

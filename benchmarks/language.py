@@ -19,7 +19,7 @@ from torch import Tensor, nn
 import compresslib as cl
 from compresslib.cli.models import open_model
 from compresslib.cli.pretrained import open_tokenizer
-from compresslib.cli.text import SAMPLES, TOKENS, token_chunks
+from compresslib.cli.text import CHUNKS, TOKENS, token_chunks
 
 PROMPT_TOKENS, NEW_TOKENS = 32, 64
 
@@ -93,5 +93,5 @@ if __name__ == "__main__":
         calibration="a text file",
         test="another",
     )
-    parser.set_defaults(samples=SAMPLES, evaluated=32)
+    parser.set_defaults(samples=CHUNKS, evaluated=32)
     quality.main(measure, parser.parse_args())

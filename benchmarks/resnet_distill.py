@@ -10,7 +10,7 @@ import torch
 from harness import hardware
 
 import compresslib as cl
-from compresslib.cli.evaluate import Evaluation
+from compresslib.cli.evaluation import ImageEvaluation
 from compresslib.cli.images import Preprocessing, find_images, image_batches
 from compresslib.cli.models import open_model
 
@@ -24,7 +24,7 @@ def main() -> None:
     given = parser.parse_args()
     source = open_model(given.model, None)
     dense, preprocessing = source.model, Preprocessing(**source.facts["preprocessing"])
-    evaluation = Evaluation(given.validation, dense, preprocessing, source.facts, True)
+    evaluation = ImageEvaluation(given.validation, dense, preprocessing, source.facts, True)
     batches = list(image_batches(find_images(given.calibration), preprocessing, dense))
     students = {"PQ(4, 256), no data": cl.compress(dense, method=cl.PQ(4, 256))}
     students |= {file.name: cl.load(file) for file in given.files}
@@ -33,7 +33,7 @@ def main() -> None:
     def measure(student: torch.nn.Module) -> dict:
         with tempfile.TemporaryDirectory() as folder:
             cl.save(student, file := Path(folder, "student.safetensors"))
-            found = evaluation.run(dense, cl.load(file).to(memory_format=torch.channels_last))
+            found = evaluation.run(dense, cl.load(file).to(memory_format=torch.channels_last))[0]
             return {"file_bytes": file.stat().st_size, "kl": found.kl, "top1": found.small_top1}
 
     rows = {}

@@ -11,7 +11,7 @@ from harness import hardware
 
 import compresslib as cl
 from compresslib.cli.images import Preprocessing, find_images, image_batches
-from compresslib.cli.labels import Classes, labelled_images
+from compresslib.cli.labels import classes_of, labelled_images
 from compresslib.cli.models import open_model
 
 
@@ -28,7 +28,7 @@ def main() -> None:
     source = open_model(given.model, None)
     dense = source.model.to(memory_format=torch.channels_last)
     preprocessing = Preprocessing(**source.facts["preprocessing"])
-    classes = Classes(preprocessing.check_fits(dense), source.facts.get("labels"))
+    classes = classes_of(dense, preprocessing, source.facts)
     paths, labels = labelled_images(given.validation, classes)
     images = torch.cat(list(image_batches(paths, preprocessing, dense))).split(8)
 

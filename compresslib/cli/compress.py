@@ -1,8 +1,7 @@
 """The compress command."""
 
-import math
 import random
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -14,32 +13,32 @@ from ..pipeline.compress import run
 from ..pipeline.recipes import RECIPES, recipe_named
 from ..pipeline.request import Request
 from ..pipeline.sizes import parse_size
-from .evaluate import evaluation_beside
-from .images import find_images, image_batches, training_loader
-from .models import open_model
+from .inputs import InputOptions, check_data, evaluation_beside, inputs_for
+from .models import FORMS, open_model
 from .options import (
     AsJson,
     Channels,
+    Chunks,
     Device,
     ImageSize,
     MaxDrop,
     Output,
+    Tokenizer,
+    Tokens,
     Val,
     Weights,
     Workdir,
     device_named,
-    preprocessing_for,
 )
 from .output import check_output, deliver
 
 
 def compress(
-    model: Annotated[
-        str,
-        typer.Argument(help="A timm id or folder, torchvision/NAME, or package.module:factory."),
-    ],
+    model: Annotated[str, typer.Argument(help=f"The dense model: {FORMS}.")],
     output: Output,
-    data: Annotated[Path | None, typer.Option(help="A folder of calibration images.")] = None,
+    data: Annotated[
+        Path | None, typer.Option(help="To calibrate on: a folder of images, or a text file.")
+    ] = None,
     size: Annotated[
         str | None, typer.Option(help="The most for the file, such as 1.54MiB.")
     ] = None,
@@ -59,9 +58,10 @@ def compress(
     image_size: ImageSize = None,
     mean: Channels = None,
     std: Channels = None,
-    memory: Annotated[
-        str, typer.Option(help="The cap on images and activations.")
-    ] = DEFAULT_MEMORY,
+    tokenizer: Tokenizer = None,
+    tokens: Tokens = None,
+    chunks: Chunks = None,
+    memory: Annotated[str, typer.Option(help="The cap on data and activations.")] = DEFAULT_MEMORY,
     workdir: Workdir = None,
     seed: int = 0,
     device: Device = None,
@@ -76,24 +76,20 @@ def compress(
     given: dict[str, Any] = {name: count for name, count in counts.items() if count is not None}
     if (steps := recipe_named(recipe)) is None and given:
         raise ValueError("--layer-steps and --global-epochs need a --recipe")
-    paths = find_images(data) if data else []
+    check_data(data)
     torch.manual_seed(seed)
     random.seed(seed)  # of a recipe's crops
     source = open_model(model, weights)
     dense = source.model.to(device_named(device))
-    preprocessing = preprocessing_for(source.facts, image_size, mean, std)
-    facts = source.facts | {"preprocessing": asdict(preprocessing)}
+    options = InputOptions(image_size, mean, std, tokenizer, tokens, chunks)
+    inputs = inputs_for(dense, source.facts, data, options, source.location)
+    evaluation = evaluation_beside(inputs, val, max_drop)
+    batches = None
     if data:
-        preprocessing.check_fits(dense)
-    evaluation = evaluation_beside(paths, val, dense, preprocessing, facts, max_drop)
-
-    # Images past the cap are left out here, so that they are never decoded.
-    fitting = max(1, int(capacity // (4 * math.prod(preprocessing.input_size))))
-    chosen = random.Random(seed).sample(paths, min(len(paths), fitting))
-    batches = image_batches(chosen, preprocessing, dense) if data else None
+        batches = inputs.training(seed) if steps else inputs.calibration(capacity, seed)
     request = Request(
         model=dense,
-        batches=training_loader(paths, preprocessing, dense, seed) if data and steps else batches,
+        batches=batches,
         size=size,
         ratio=ratio,
         recipe=steps and replace(steps, **given),
@@ -101,6 +97,6 @@ def compress(
         memory=memory,
         progress=True,
         workdir=workdir,
-        facts=facts | {"offered": len(paths)},
+        facts=inputs.facts,
     )
     deliver(run(request), dense, output, evaluation, max_drop, as_json)

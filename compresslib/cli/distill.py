@@ -15,22 +15,24 @@ from ..storage.files import load
 from ..train.distill import distill as train
 from ..train.progress import say
 from ..train.world import is_leader
-from .evaluate import evaluation_beside
-from .images import BATCH, Preprocessing, find_images, training_loader
+from .images import Preprocessing
+from .inputs import ImageInputs, InputOptions, check_data, evaluation_beside, inputs_for
 from .models import check_made_from, open_dense, unnamed_dense
 from .options import (
     AsJson,
     Channels,
+    Chunks,
     Dense,
     Device,
     ImageSize,
     MaxDrop,
     Output,
+    Tokenizer,
+    Tokens,
     Val,
     Weights,
     Workdir,
     device_named,
-    preprocessing_for,
 )
 from .output import check_output, deliver
 
@@ -47,10 +49,15 @@ def _prefer_channels_last(models: list[nn.Module], preprocessing: Preprocessing)
 
 def distill(
     file: Annotated[Path, typer.Argument(help="The student: a compressed model.")],
-    data: Annotated[Path, typer.Option(help="A folder of images. Labels are not used.")],
+    data: Annotated[
+        Path, typer.Option(help="A folder of images, or a text file. Labels are not used.")
+    ],
     output: Output,
     epochs: Annotated[int, typer.Option(min=1)] = 2,
-    batch_size: Annotated[int, typer.Option(min=1, help="In each process.")] = BATCH,
+    batch_size: Annotated[
+        int | None,
+        typer.Option(min=1, help="In each process: 25 images, fewer large ones, or 2 chunks."),
+    ] = None,
     temperature: float = 1.0,
     lr: Annotated[float | None, typer.Option(help="By default it follows the student.")] = None,
     bfloat16: Annotated[bool, typer.Option("--bfloat16", help="Train under autocast.")] = False,
@@ -61,13 +68,17 @@ def distill(
     image_size: ImageSize = None,
     mean: Channels = None,
     std: Channels = None,
+    tokenizer: Tokenizer = None,
+    tokens: Tokens = None,
+    chunks: Chunks = None,
     workdir: Workdir = None,
     seed: int = 0,
     device: Device = None,
     as_json: AsJson = False,
 ) -> None:
     """Train a compressed model to follow its dense one. Its file keeps its size."""
-    facts, paths = container.read(file)[0].facts, find_images(data)
+    facts = container.read(file)[0].facts
+    check_data(data)
     check_output(output, weights, model or "")
     torch.manual_seed(seed)
     random.seed(seed)
@@ -76,13 +87,14 @@ def distill(
     check_made_from(file, facts, source)
     teacher = source.model.to(device_named(device)).eval()
     student = load(file, copy.deepcopy(teacher)).eval()
-    preprocessing = preprocessing_for(facts := source.facts | facts, image_size, mean, std)
-    preprocessing.check_fits(teacher)
-    evaluation = evaluation_beside(paths, val, teacher, preprocessing, facts, max_drop)
-    batches = training_loader(paths, preprocessing, teacher, seed, batch_size)
+    options = InputOptions(image_size, mean, std, tokenizer, tokens, chunks)
+    inputs = inputs_for(teacher, source.facts | facts, data, options, source.location)
+    evaluation = evaluation_beside(inputs, val, max_drop)
+    batches = inputs.training(seed, batch_size)
 
     working = copy.deepcopy(student)  # the file keeps its own memory format
-    _prefer_channels_last([working, teacher], preprocessing)
+    if isinstance(inputs, ImageInputs):
+        _prefer_channels_last([working, teacher], inputs.preprocessing)
     history = train(
         working,
         teacher,
@@ -97,5 +109,5 @@ def distill(
     if is_leader():
         losses, kept = history.held_out_losses, history.kept_epoch or 0
         outcome = f"{losses[kept]:.4g} after epoch {kept}" if kept else "no epoch did better"
-        say(f"Loss on held-out images: {losses[0]:.4g} at first, and {outcome}")
+        say(f"Loss on held-out data: {losses[0]:.4g} at first, and {outcome}")
     deliver(student, teacher, output, evaluation, max_drop, as_json)

@@ -2,7 +2,7 @@
 
 import re
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import torch
 import typer
@@ -11,8 +11,12 @@ from ..storage import container
 from ..storage.dense_export import export_dense
 from ..storage.files import load
 from ..storage.onnx_export import export_onnx
+from ..train.batches import default_forward, takes
 from ..train.progress import say
 from .models import is_published, open_model, open_published
+from .pretrained import main_input, text_batch
+
+_TEXT_SHAPE = [2, 8]  # both stay free, which a size of 1 would not
 
 
 def _parse_shape(text: str) -> list[int]:
@@ -31,21 +35,28 @@ def _to_onnx(file: Path, output: Path, name: str | None, input_shape: str | None
         if not is_published(facts.get("origin", "")):
             raise ValueError(f"{file} does not name an architecture; pass --model")
         source = open_published(facts["origin"])
-    if shape is None:
-        facts = (source.facts if source else {}) | facts
+    model: Any = load(file, source.model if source else None).eval()
+    facts, lengths = (source.facts if source else {}) | facts, None
+    if is_text := main_input(model) == "input_ids":
+        shape = shape or _TEXT_SHAPE
+    elif shape is None:
         if "input_size" not in facts.get("preprocessing", {}):
             raise ValueError(f"{file} does not say what its input is; pass --input-shape")
         shape = [1, *facts["preprocessing"]["input_size"]]
 
-    model = load(file, source.model if source else None).eval()
     dtypes = (p.dtype for p in model.parameters() if p.is_floating_point())
-    example = torch.zeros(shape, dtype=next(dtypes, torch.float32))
+    example: Any = torch.zeros(shape, dtype=next(dtypes, torch.float32))
     try:
+        if is_text:
+            example = text_batch(model, example.long())
+            example |= {"use_cache": False} if takes(model, "use_cache") else {}
+            free = dict.fromkeys((0, 1), torch.export.Dim.AUTO)
+            lengths = {key: None if key == "use_cache" else free for key in example}
         with torch.no_grad():
-            model(example)
-    except (RuntimeError, AssertionError, IndexError, TypeError) as error:
+            default_forward(model, example)
+    except (RuntimeError, AssertionError, IndexError, TypeError, ValueError) as error:
         raise ValueError(f"the model does not run on an input of shape {shape}: {error}") from None
-    export_onnx(model, example, output)
+    export_onnx(model, example, output, dynamic_shapes=lengths)
 
 
 def export(

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import batched
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +34,7 @@ SUFFIXES = {
     ".ppm",
     ".pgm",
 }
-BATCH = 25
+_BATCH, _BATCH_PIXELS = 25, 25 * 384**2
 _MOST_WORKERS = 8
 _SMALLEST_CROP = 0.35  # of an image's area
 
@@ -60,22 +61,27 @@ class Preprocessing:
             crop_mode=self.crop_mode,
         )
 
+    @property
+    def batch(self) -> int:
+        """Fewer of large images, such as a detector's."""
+        return max(1, min(_BATCH, _BATCH_PIXELS // (self.input_size[1] * self.input_size[2])))
+
     def __call__(self, image: Any) -> Tensor:
         tensor: Tensor = self._transform(image.convert("L" if self.input_size[0] == 1 else "RGB"))
         return tensor
 
     def check_fits(self, model: nn.Module) -> int:
-        """Run the model on one blank image, and return its number of outputs."""
+        """Run the model on one blank image, and return its number of classes, or 0."""
         try:
             with torch.no_grad():
                 outputs = main_outputs(
                     model(torch.zeros(1, *self.input_size).to(next(model.parameters())))
                 )
-        except (RuntimeError, AssertionError) as error:
+        except (RuntimeError, AssertionError, ValueError) as error:
             raise ValueError(
                 f"the model fails on images of {tuple(self.input_size)}: {error}"
             ) from None
-        return outputs[0].shape[-1] if outputs else 0
+        return outputs[0].shape[-1] if outputs and outputs[0].dim() <= 2 else 0
 
 
 def is_clutter(name: str) -> bool:
@@ -141,10 +147,8 @@ def image_batches(
     paths: Sequence[Path], preprocessing: Preprocessing, model: nn.Module
 ) -> Iterator[Tensor]:
     with ThreadPoolExecutor(torch.get_num_threads()) as pool:
-        for start in range(0, len(paths), BATCH):
-            images = pool.map(
-                lambda path: preprocessing(read_image(path)), paths[start : start + BATCH]
-            )
+        for some in batched(paths, preprocessing.batch):
+            images = pool.map(lambda path: preprocessing(read_image(path)), some)
             yield torch.stack(list(images)).to(next(model.parameters()).dtype)
 
 
@@ -176,7 +180,7 @@ def training_loader(
     preprocessing: Preprocessing,
     model: nn.Module,
     seed: int,
-    batch: int = BATCH,
+    batch: int | None = None,
 ) -> DataLoader[Tensor]:
     for path in paths:
         check_image(path)
@@ -186,4 +190,5 @@ def training_loader(
     multiprocessing.set_forkserver_preload([__name__, "timm.data"])  # or each epoch imports them
     views = _Views(paths, preprocessing, weight.dtype)
     order = torch.Generator().manual_seed(seed)
+    batch = batch or preprocessing.batch
     return DataLoader(views, batch, shuffle=True, num_workers=workers, generator=order)

@@ -5,8 +5,12 @@ from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
 
+from torch import nn
+
+from ..storage.architectures import Facts
 from ..storage.extras import require
-from .images import find_images
+from .images import Preprocessing, find_images
+from .pretrained import class_names
 
 
 def _key(name: str) -> str:
@@ -21,11 +25,15 @@ class Classes:
         self._indices: dict[str, set[int]] = defaultdict(set)
         for index, name in enumerate(names or ()):
             self._indices[_key(name)].add(index)
-        if not names and count == 1000:
-            imagenet = require("timm.data").ImageNetInfo()
-            for index, wordnet_id in enumerate(imagenet.label_names()):
-                description = imagenet.index_to_description(index, detailed=False)
-                for name in wordnet_id, description, description.split(",")[0]:
+        if count != 1000:
+            return
+        imagenet, own = require("timm.data").ImageNetInfo(), set(self._indices)
+        usual = [imagenet.index_to_description(index, detailed=False) for index in range(count)]
+        # Lists of ImageNet's names differ here and there.
+        same = sum(_key(a)[:4] == _key(b)[:4] for a, b in zip(names or usual, usual, strict=False))
+        for index, wordnet_id in enumerate(imagenet.label_names() if same > 0.9 * count else ()):
+            for name in wordnet_id, usual[index], usual[index].split(",")[0]:
+                if _key(name) not in own:
                     self._indices[_key(name)].add(index)
 
     @property
@@ -39,10 +47,16 @@ class Classes:
         return int(number) if number.isdecimal() and int(number) < self.count else None
 
 
+def classes_of(model: nn.Module, preprocessing: Preprocessing, facts: Facts) -> Classes:
+    """A model that is no classifier has none."""
+    count = preprocessing.check_fits(model)
+    return Classes(count, (facts.get("labels") or class_names(model))[:count])
+
+
 def _from_folders(root: Path, classes: Classes) -> tuple[list[Path], list[int] | None]:
     paths = find_images(root)
     loose = [path for path in paths if path.parent == root]
-    if len(loose) == len(paths):
+    if len(loose) == len(paths) or not classes.count:
         return paths, None
     if loose:
         raise ValueError(f"{loose[0]} is beside the class folders, so it has no label")
@@ -82,7 +96,7 @@ def _rows(table: Path) -> list[tuple[int, list[str]]]:
     return [(number, row) for number, row in rows if any(row)]
 
 
-def _from_csv(table: Path, classes: Classes) -> tuple[list[Path], list[int]]:
+def _from_csv(table: Path, classes: Classes) -> tuple[list[Path], list[int] | None]:
     rows, columns = _rows(table), (0, 1)
     if rows:
         header = [cell.lower() for cell in rows[0][1]]
@@ -100,14 +114,16 @@ def _from_csv(table: Path, classes: Classes) -> tuple[list[Path], list[int]]:
         path, label = table.parent / row[columns[0]].replace("\\", "/"), row[columns[1]]
         if not path.is_file():
             raise FileNotFoundError(f"{place}: there is no file {path}")
+        paths.append(path)
+        if not classes.count:
+            continue
         if (index := classes.find(label)) is None:
             raise ValueError(
                 f"{place}: {label!r} is not an index from 0 to {classes.count - 1}, nor the name "
                 "of exactly one of the model's classes"
             )
-        paths.append(path)
         labels.append(index)
-    return paths, labels
+    return paths, labels or None
 
 
 def labelled_images(data: Path, classes: Classes) -> tuple[list[Path], list[int] | None]:

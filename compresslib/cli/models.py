@@ -17,7 +17,7 @@ from torch import nn
 from ..storage.architectures import Facts, configured, fingerprint
 from ..storage.extras import require
 from .images import Preprocessing
-from .pretrained import image_facts, open_pretrained
+from .pretrained import image_facts, main_input, open_pretrained
 
 _FACTORY = re.compile(r"[\w.]+:[\w.]+")
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
@@ -42,13 +42,15 @@ def _from_config(name: str, place: str, config: Path, pretrained: bool) -> Sourc
         return Source(model, configured(model))
     if "model_type" not in settings:
         raise ValueError(f"{name} is not a timm or transformers model")
-    model = open_pretrained(name, settings, pretrained)
-    return Source(model, image_facts(name) if model.main_input_name == "pixel_values" else {}, name)
+    model = open_pretrained(name)
+    return Source(model, image_facts(name) if main_input(model) == "pixel_values" else {}, name)
 
 
 def _from_hub(name: str, pretrained: bool) -> Source:
     try:
-        config = require("huggingface_hub").hf_hub_download(name, "config.json")
+        config = require("huggingface_hub", "vision,transformers").hf_hub_download(
+            name, "config.json"
+        )
     except OSError as error:
         raise OSError(f"cannot fetch {name} from Hugging Face: {error}") from None
     return _from_config(name, "hf-hub", Path(config), pretrained)

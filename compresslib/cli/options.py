@@ -12,11 +12,12 @@ import typer
 from ..storage.architectures import Facts
 from ..train.progress import say
 from .images import Preprocessing
+from .text import CHUNKS, TOKENS, TRAINING_CHUNKS
 
 Weights = Annotated[Path | None, typer.Option(help="A state dict for the dense model.")]
 Output = Annotated[Path, typer.Option("--output", "-o", help="The file to write.")]
 Dense = Annotated[str | None, typer.Option(help="The dense model, unless the file names it.")]
-Val = Annotated[Path | None, typer.Option(help="Images to evaluate the result on.")]
+Val = Annotated[Path | None, typer.Option(help="Images or text to evaluate the result on.")]
 Workdir = Annotated[
     Path | None, typer.Option(help="A folder for progress. The same command goes on from it.")
 ]
@@ -29,6 +30,16 @@ Device = Annotated[
 ]
 ImageSize = Annotated[int | None, typer.Option(min=1, help="Overrides the model's own.")]
 Channels = Annotated[str | None, typer.Option(help="Overrides the model's own: R,G,B.")]
+Tokenizer = Annotated[
+    str | None, typer.Option(help="For text: an id or folder, in place of the model's own.")
+]
+Tokens = Annotated[
+    int | None, typer.Option(min=8, help=f"In a chunk of text: {TOKENS}, or what the model takes.")
+]
+Chunks = Annotated[
+    int | None,
+    typer.Option(min=1, help=f"The most of a text: {CHUNKS}, or to train on {TRAINING_CHUNKS}."),
+]
 AsJson = Annotated[bool, typer.Option("--json", help="Print JSON in place of a table.")]
 
 

@@ -10,13 +10,14 @@ from ..storage.files import save
 from ..train.progress import say
 from ..train.world import is_leader
 from .display import show
-from .evaluate import Evaluation, check_drop
+from .evaluation import Evaluation, check_drop
 
 
 def check_output(output: Path, weights: Path | None, model: str) -> None:
     if output.is_dir():
         raise IsADirectoryError(f"the output {output} is a folder; name a file")
-    sources = (weights, Path(model, "model.safetensors"))
+    shards = Path(model).glob("model-*-of-*.safetensors")
+    sources = weights, Path(model, "model.safetensors"), Path(model, "pytorch_model.bin"), *shards
     if output.exists() and any(
         path and path.exists() and output.samefile(path) for path in sources
     ):
@@ -41,8 +42,8 @@ def deliver(
     save(small, output)
     say(f"Wrote {output}")
     if evaluation:
-        comparison = evaluation.run(dense, small)
-        show(report(small), comparison, as_json=as_json)
-        check_drop(comparison, max_drop)
+        results = evaluation.run(dense, small)
+        show(report(small), *results, as_json=as_json)
+        check_drop(results[0], max_drop)
     else:
         show(report(small), as_json=as_json)

@@ -1,4 +1,4 @@
-"""Opens transformers' models, with their image settings and tokenizers."""
+"""Opens transformers' models, and tells what inputs they take."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,7 +6,8 @@ from dataclasses import asdict
 from typing import Any
 
 import numpy as np
-from torch import nn
+import torch
+from torch import Tensor, nn
 
 from ..storage.architectures import Facts
 from ..storage.extras import require
@@ -29,17 +30,56 @@ def _opening(subject: str) -> Iterator[Any]:
         raise ValueError(f"cannot open {subject}: {error}") from error
 
 
-def open_pretrained(name: str, settings: dict[str, Any], weights: bool) -> nn.Module:
-    """`settings` are those of its config.json. A repository's own code is never run."""
+def open_pretrained(name: str) -> nn.Module:
+    """A repository's own code is never run."""
     with _opening(name) as transformers:
+        settings = transformers.PreTrainedConfig.get_config_dict(name)[0]
         check_published(settings)
         if settings["model_type"] not in transformers.CONFIG_MAPPING:
             raise ValueError(f"transformers has no {settings['model_type']!r} model")
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
         names = config.architectures or [transformers.MODEL_MAPPING[type(config)].__name__]
-        kind = model_class(names[0])
-        model: nn.Module = kind.from_pretrained(name, config=config) if weights else kind(config)
+        model: nn.Module = model_class(names[0]).from_pretrained(name, config=config)
     return model
+
+
+def main_input(model: nn.Module) -> str | None:
+    """The name of its first argument, if it is a transformers model."""
+    return getattr(model, "main_input_name", None)
+
+
+def class_names(model: Any) -> list[str]:
+    """But not the stand-ins of a model that was given none."""
+    names = (model.config.id2label if main_input(model) else None) or {}
+    is_named = any(name != f"LABEL_{index}" for index, name in names.items())
+    return [name for _, name in sorted(names.items())] if is_named else []
+
+
+def predicts_next_token(model: Any) -> bool:
+    causal = require("transformers", "transformers").MODEL_FOR_CAUSAL_LM_MAPPING
+    return type(model.config) in causal and isinstance(model, causal[type(model.config)])
+
+
+def context_length(model: Any, tokenizer: Any) -> int:
+    positions = getattr(model.config.get_text_config(), "max_position_embeddings", None) or 0
+    # RoBERTa's positions start after that of padding.
+    skipped = (m.padding_idx + 1 for n, m in model.named_modules() if _skips_positions(n, m))
+    limits = positions - max(skipped, default=0), tokenizer.model_max_length
+    return int(min(limit for limit in limits if limit > 0))
+
+
+def _skips_positions(name: str, module: nn.Module) -> bool:
+    padding = getattr(module, "padding_idx", None)
+    return name.endswith("position_embeddings") and padding is not None
+
+
+def text_batch(model: Any, rows: Tensor) -> dict[str, Tensor]:
+    """A decoder after an encoder reads the same text, one token behind."""
+    batch = {"input_ids": rows, "attention_mask": torch.ones_like(rows)}
+    if model.config.is_encoder_decoder:
+        start = getattr(model.config, "decoder_start_token_id", None) or 0
+        batch["decoder_input_ids"] = nn.functional.pad(rows[:, :-1], (1, 0), value=start)
+    return batch
 
 
 def open_tokenizer(name: str) -> Any:
@@ -63,18 +103,17 @@ def _preprocessing(processor: Any) -> Preprocessing:
 
     resized = sides(processor.size if wanted("resize") else processor.crop_size)
     height, width = sides(processor.crop_size) if wanted("center_crop") else resized
-    share = height / (resized[0] + 1e-6)  # timm floors the size that it derives
-    if getattr(processor, "crop_pct", None) and height < 384:  # ConvNeXt's rule, and ResNet's
-        share = processor.crop_pct
+    # timm floors the size that it derives.
+    share = 1.0 if height == resized[0] else height / (resized[0] + 1e-6)
+    keeps_shape = bool(processor.size.get("shortest_edge"))
+    if getattr(processor, "crop_pct", None):  # ConvNeXt's rule, and ResNet's
+        share, keeps_shape = (processor.crop_pct, True) if height < 384 else (1.0, False)
     # timm's transforms divide by 255, whatever the model expects.
     unit = 255 * (processor.rescale_factor if wanted("rescale") else 1)
     given = (processor.image_mean, processor.image_std) if wanted("normalize") else (0, 1)
     mean, std = (
         np.round(np.divide(each if np.ndim(each) else [each] * 3, unit), 9).tolist()
         for each in given
-    )
-    keeps_shape = processor.size.get("shortest_edge") and not (
-        getattr(processor, "crop_pct", None) and height >= 384
     )
     interpolation = _INTERPOLATIONS[int(processor.resample)]
     mode = "center" if keeps_shape else "squash"

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-TOKENS, SAMPLES = 512, 64
+TOKENS, CHUNKS, TRAINING_CHUNKS = 512, 64, 4096
 _FEWEST_TOKENS = 16
 # Of a longer text, only pieces are tokenized: this many characters for each token that is wanted.
 _CHARACTERS_A_TOKEN = 64
