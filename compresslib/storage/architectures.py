@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from ..nn.notes import note_of
 from . import schema, torchvision_models, transformers_models
 from .extras import require
 from .likeness import is_alike, is_patched
@@ -93,6 +94,14 @@ def identify(model: nn.Module) -> Facts:
     with torch.random.fork_rng(devices=[]):
         architecture = _architecture_of(model)
     return configured(model) | ({"architecture": architecture} if architecture else {})
+
+
+def refresh(model: nn.Module) -> None:
+    """Since `compress`, its owner may have cast a transformers model or changed its settings."""
+    facts = note.model if (note := note_of(model)) else {}
+    is_named = facts.get("architecture", {}).get("library") == "transformers"
+    if is_named and (architecture := transformers_models.description_of(model)):
+        facts["architecture"] = architecture
 
 
 def fingerprint(model: nn.Module) -> str:

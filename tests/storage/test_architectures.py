@@ -76,6 +76,26 @@ def test_dtype_attention_and_generation_are_as_saved(path, tmp_path, attention, 
     assert "private" not in json.dumps(container.read(path)[0].facts)
 
 
+def test_changes_after_compressing_are_saved(path):
+    small = cl.compress(tiny("LlamaForCausalLM"), method=cl.PQ(4, 16)).bfloat16()
+    small.set_attn_implementation("eager")
+    small.generation_config.max_new_tokens = 3
+    cl.save(small, path)
+    loaded = cl.load(path)
+    assert loaded.config._attn_implementation == "eager"
+    assert loaded.generation_config.max_new_tokens == 3
+    assert loaded.model.rotary_emb.inv_freq.dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize("name", SETTINGS)
+def test_saving_again_changes_nothing(path, name):
+    size = cl.report(small := cl.compress(tiny(name), method=cl.PQ(4, 16))).file_bytes
+    cl.save(small, path)
+    first = path.read_bytes()
+    cl.save(cl.load(path), path)
+    assert (len(first), first) == (size, path.read_bytes())
+
+
 class Mine(transformers.LlamaForCausalLM):
     pass
 
