@@ -53,8 +53,7 @@ def compressed_type(
 def has_own_behaviour(layer: nn.Module) -> bool:
     """Of a dense layer that has a compressed type: whether a swap would lose some."""
     kind: Any = compressed_type(layer)
-    base = kind.base_of(type(layer))
-    return adds_behaviour(layer, base, type(layer) is not base and bool(_labels(layer)))
+    return adds_behaviour(layer, kind.base_of(type(layer)))
 
 
 def splitting_obstacle(attention: Any) -> str:

@@ -197,7 +197,19 @@ class Branching(nn.Linear):
         return super().forward(x.mT if x.dim() == 5 else x)
 
 
-@pytest.mark.parametrize("kind", [Doubled, InTraining, Remembering, Branching])
+class TypeTesting(nn.Linear):
+    def forward(self, x):
+        return super().forward(x.relu() if isinstance(x, torch.Tensor) else x)
+
+
+class UnderAutocast(nn.Linear):
+    def forward(self, x):
+        return super().forward(x).float() if torch.is_autocast_enabled() else super().forward(x)
+
+
+@pytest.mark.parametrize(
+    "kind", [Doubled, InTraining, Remembering, Branching, TypeTesting, UnderAutocast]
+)
 def test_a_subclass_is_swapped_only_if_its_forward_does_nothing_new(kind, tmp_path):
     def build():
         return nn.Sequential(Plain(64, 64), kind(64, 64)).eval()
@@ -207,6 +219,18 @@ def test_a_subclass_is_swapped_only_if_its_forward_does_nothing_new(kind, tmp_pa
     assert layers(small)["1"].note == f"{kind.__name__} has its own behaviour"
     inputs = torch.randn(2, 64)
     assert torch.equal(reloaded(small, build, tmp_path)(inputs), small(inputs))
+
+
+def test_looking_at_a_subclass_leaves_its_buffers_alone():
+    class Observed(nn.Linear):
+        def forward(self, x):
+            if self.training:
+                self.peak.mul_(0.9).add_(0.1 * x.max())
+            return super().forward(x)
+
+    model = nn.Sequential(Observed(64, 64), nn.Linear(64, 64)).eval()
+    model[0].register_buffer("peak", torch.ones(()))
+    assert cl.compress(model, method=METHOD)[0].peak == model[0].peak == 1
 
 
 def test_a_hook_on_the_weight_keeps_a_layer_dense():
