@@ -79,9 +79,9 @@ def pick_positions(
 
 
 def output_with(module: Any, inputs: Tensor, weight: Tensor, bias: Tensor, like: Tensor) -> Tensor:
-    """The layer's output with another weight and bias, in the shape of `like`."""
+    """The layer's output with another weight and bias, in float32 and the shape of `like`."""
     twin = copy.copy(module)
     twin._parameters = {"weight": weight, "bias": bias}
-    size = [like.shape[-spatial_dims(module) :]] * isinstance(module, _ConvTransposeNd)
-    output: Tensor = twin.forward(inputs, *size)
-    return output
+    if isinstance(module, _ConvTransposeNd):
+        return twin.forward(inputs, like.shape[-spatial_dims(module) :]).float()
+    return twin.forward(inputs).float()

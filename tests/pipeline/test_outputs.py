@@ -76,10 +76,11 @@ def test_what_lies_in_the_padding_changes_nothing():
     assert_close(*results, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_half_precision_models_are_allocated_as_float32_ones_are(dtype):
+@pytest.mark.parametrize("positions", [2, 32])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float64])
+def test_models_of_any_precision_are_allocated_as_float32_ones_are(dtype, positions):
     model = Branches(lambda logits, boxes, rest: logits * 1e3 + boxes + rest * 1e-2)
-    data = [x.view(4, 32, 32) for x in correlated(32, 16)]
+    data = [x.view(-1, positions, 32) for x in correlated(32, 16)]
     found = layers(cl.compress(model.to(dtype), [x.to(dtype) for x in data], ratio=5))
     assert found["classes.0"].error < 0.3 * found["unseen.0"].error
 
