@@ -104,7 +104,8 @@ class Filling:
             self._journal.announce(layer, "Quantizing", shares[layer])
             if self._tuning and isinstance(target, CodebookLayer):
                 record = f"tuning-{self._journal.names[layer]}"
-                self._tuning.tune_layer(self._student, layer.name, target, record)
+                twins = {name: self._result.get_submodule(name) for name in layer.members.values()}
+                self._tuning.tune_layer(self._student, twins, record)
                 quantized = replace(quantized, codebook=target.codebook.detach().float())
             if self._planner.data is not None:
                 self._carry_forward(layer, quantized, shift)
@@ -130,6 +131,8 @@ class Filling:
             quantized = quantize_signs(objective)
         elif self._recipe and not isinstance(method, Shared):
             quantized = quantize_by_em(objective, method, planner.generator, self._recipe.em_steps)
+            if layer.lookups:  # a model may count on its padding's row being zero
+                quantized.scales.mul_(objective.target.any(1))
         else:
             importance = planner.trials[layer].importance if layer in planner.trials else None
             quantized = quantize_layer(

@@ -61,17 +61,21 @@ class Tuning:
         unit = share / max(1, each * layers + last * _GLOBAL_STEP_COST)
         self._layer_share, self._global_share = each * unit, last * _GLOBAL_STEP_COST * unit
 
-    def tune_layer(self, student: nn.Module, name: str, layer: CodebookLayer, record: str) -> None:
-        """`student` is dense and in eval mode, and holds the decoded weights of earlier layers."""
+    def tune_layer(self, student: nn.Module, twins: dict[str, Any], record: str) -> None:
+        """`student` is dense and in eval mode, and holds the decoded weights of earlier layers.
+
+        `twins` has the codebook layer by its name, and any that are tied to it.
+        """
         if (steps := self._recipe.layer_steps) == 0:
             return
         same: dict[Any, Any] = {t: t for t in (*student.parameters(), *student.buffers())}
-        trainee = copy_with(student, same | {student.get_submodule(name): layer})
+        swapped = {student.get_submodule(name): twin for name, twin in twins.items()}
+        trainee = copy_with(student, same | swapped)
         settings = Settings(
             epochs=steps or 1, steps=steps or _MOST_LAYER_STEPS, schedule=None, train_mode=False
         )
-        stage = f"Tuning {name}", self._layer_share
-        self._run(trainee, [layer], self._layer_lr, settings, record, *stage)
+        stage = f"Tuning {next(iter(twins))}", self._layer_share
+        self._run(trainee, list(twins.values()), self._layer_lr, settings, record, *stage)
 
     def tune_all(self, result: nn.Module) -> None:
         """In train mode, so that BatchNorm's statistics follow."""
@@ -100,6 +104,7 @@ class Tuning:
         stage: str,
         share: float,
     ) -> None:
+        layers = list({layer.codebook: layer for layer in layers}.values())  # one of each tie
         codebooks, progress = [layer.codebook for layer in layers], self._progress
         start = progress.done
 

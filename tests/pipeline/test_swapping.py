@@ -13,6 +13,7 @@ from torch.testing import assert_close
 import compresslib as cl
 from compresslib.nn.gpt2 import Conv1D
 from compresslib.storage.dense_export import export_dense
+from compresslib.train.loop import Loop
 
 pytestmark = needs_greenlet
 METHOD = cl.PQ(2, 64)
@@ -119,6 +120,26 @@ def test_an_embedding_tied_to_the_head_has_one_codebook(target, device, tmp_path
     plain = cl.decompress(loaded)
     assert plain.head.weight is plain.embedding.weight
     assert plain.head.bias is plain.bias
+
+
+def test_a_recipe_tunes_a_tied_codebook_once_and_in_both_of_its_places(monkeypatch):
+    tuned, run = [], Loop.run
+
+    def watched(loop, feed):
+        codebooks = loop._optimizer.param_groups[0]["params"]
+        tuned.append((len(codebooks), type(loop._model.head)))
+        return run(loop, feed)
+
+    monkeypatch.setattr(Loop, "run", watched)
+    cl.compress(Tied(), [torch.randint(300, (8, 20))], recipe=cl.BitGoesDown(em_steps=2))
+    assert tuned[0] == (1, cl.nn.CodebookLinear)
+    assert tuned[-1] == (2, cl.nn.CodebookLinear)
+
+
+@pytest.mark.parametrize("target", [{"method": METHOD}, {"recipe": cl.BitGoesDown(em_steps=2)}])
+def test_the_padding_of_an_embedding_stays_zero(target):
+    small = cl.compress(nn.Embedding(300, 16, 7), [torch.randint(300, (8, 20))], **target)
+    assert not small(torch.tensor(7)).any()
 
 
 def test_rules_for_tied_layers():
