@@ -8,15 +8,26 @@ import torch
 from torch import Tensor
 
 
+def keywords_of(batch: Any) -> Mapping[Any, Any]:
+    inputs = batch[0] if isinstance(batch, tuple | list) and batch else batch
+    return inputs if isinstance(inputs, Mapping) else {}
+
+
+def attended(mask: Tensor) -> Tensor:
+    """True where an attention mask has ones or, if it is one to add to scores, zeros."""
+    if mask.is_floating_point():
+        return torch.where((mask > 0).any(), mask != 0, mask == 0)
+    return mask != 0
+
+
 def _masks(batch: Any) -> list[Tensor]:
     """True where a position counts: transformers' masks say that, and torch's the opposite."""
-    inputs = batch[0] if isinstance(batch, tuple | list) and batch else batch
     masks = []
-    for name, mask in inputs.items() if isinstance(inputs, Mapping) else ():
+    for name, mask in keywords_of(batch).items():
         if not (isinstance(name, str) and isinstance(mask, Tensor) and mask.dim() == 2):
             continue
         if name.endswith("attention_mask"):
-            masks.append(mask != 0)
+            masks.append(attended(mask))
         elif name.endswith("key_padding_mask"):
             masks.append(mask == 0)
     return masks

@@ -1,7 +1,6 @@
 """Runs a student and its teacher on one batch, and finds the loss between them."""
 
 import copy
-from collections.abc import Mapping
 from typing import Any
 
 import torch
@@ -23,6 +22,7 @@ from .batches import (
     tensors_in,
 )
 from .heads import FEWEST_CLASSES
+from .padding import attended, keywords_of
 from .probing import final_head, shifts_labels
 from .randomness import randomness_kept
 from .runner import Runner
@@ -160,9 +160,8 @@ class Teaching:
         return bool(batch) and type(batch[0]) is Tensor
 
     def _mask(self, batch: Any) -> Tensor | None:
-        inputs = batch[0] if isinstance(batch, tuple | list) and batch else batch
-        mask = inputs.get(self._mask_name) if isinstance(inputs, Mapping) else None
-        return moved(mask, self._student.device) != 0 if isinstance(mask, Tensor) else None
+        mask = keywords_of(batch).get(self._mask_name)
+        return attended(moved(mask, self._student.device)) if isinstance(mask, Tensor) else None
 
     def _outputs(self, batch: Any) -> tuple[Any, list[Tensor]]:
         if not self._prepared:

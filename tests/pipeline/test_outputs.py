@@ -66,12 +66,18 @@ class PerToken(nn.Module):
         return self.layers(x)
 
 
-def test_what_lies_in_the_padding_changes_nothing():
+@pytest.mark.parametrize(
+    "form", [lambda real: real, torch.Tensor.float, lambda real: real.float().log()]
+)
+def test_what_lies_in_the_padding_changes_nothing(form):
     model, mask = PerToken(), torch.arange(8) < torch.randint(1, 9, (16, 1))
     data, results = [x.view(16, 8, 32) for x in correlated(32)], []
     for filler in 0, 100:
-        padded = [{"x": x.where(mask[..., None], filler), "attention_mask": mask} for x in data]
+        padded = [
+            {"x": x.where(mask[..., None], filler), "attention_mask": form(mask)} for x in data
+        ]
         small = cl.compress(model, padded, ratio=5)
+        cl.distill(small, model, padded, hold_out=False, progress=False)
         results.append((small.state_dict(), cl.compare(model, small, padded).kl))
     assert_close(*results, rtol=0, atol=0)
 
