@@ -78,7 +78,10 @@ def each_batch(batches: Iterable[Any]) -> Iterable[Any]:
         inputs, labels = batches
         if 0 < labels.dim() < inputs.dim() and len(labels) == len(inputs):
             return [batches]
-    return [batches] if isinstance(batches, Tensor | Mapping) else batches
+    match batches:
+        case Tensor() | Mapping() | [[Tensor(ndim=3), *_], [Mapping(), *_]]:  # images and targets
+            return [batches]
+    return batches
 
 
 def inputs_of(batch: Any) -> Any:

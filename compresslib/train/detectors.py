@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from .batches import device_of, evaluating, moved
+from .batches import device_of, each_batch, evaluating, moved
 
 _PROPOSALS, _DETECTIONS = 256, 16  # of each image
 
@@ -28,9 +28,12 @@ def is_detector(model: nn.Module) -> bool:
 
 
 def _images_of(batch: Any) -> list[Tensor]:
-    """From a list of images, a stack of them, or a pair of either and targets."""
-    if isinstance(batch, tuple | list) and batch and getattr(batch[0], "ndim", 4) == 4:
-        batch = batch[0]
+    """From an image, a list or a stack of them, or a pair of any of these and targets."""
+    match batch:
+        case [list() | tuple() | Tensor(ndim=4) as images, *_]:
+            batch = images
+        case [Tensor(ndim=3) as image, target] if not isinstance(target, Tensor):
+            batch = image
     images = [batch] if getattr(batch, "ndim", None) == 3 else list(batch)
     if not all(isinstance(image, Tensor) and image.dim() == 3 for image in images):
         raise TypeError(
@@ -65,10 +68,7 @@ def with_boxes(dense: Any, batch: Any) -> dict[str, Any]:
 
 def image_by_image(dense: nn.Module, batches: Iterable[Any]) -> Iterator[dict[str, Any]]:
     """Apart, images need no padding and the least memory."""
-    lone = isinstance(batches, Tensor) or (
-        isinstance(batches, list | tuple) and all(getattr(b, "ndim", 0) == 3 for b in batches)
-    )
-    for batch in [batches] if lone else batches:
+    for batch in each_batch(batches):
         for image in _images_of(batch):
             yield with_boxes(dense, [image])
 

@@ -150,3 +150,20 @@ def test_a_detector_takes_lists_of_images_of_different_sizes(kind, targets, devi
     loaded = cl.load(tmp_path / "small.safetensors", detector(kind).to(device))
     images = [image.to(device) for image in lists[0]]
     assert_close(loaded(images), small(images), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda images: images,
+        torch.stack,
+        lambda images: (images, [{}] * len(images)),
+        lambda images: [(image, {}) for image in images],
+    ],
+    ids=["images", "a stack", "one batch", "a data set"],
+)
+def test_a_detector_takes_its_images_without_a_loader(form):
+    model, data = detector("two stages"), form(list(torch.rand(3, 3, 40, 50)))
+    small = cl.compress(model, data, method=cl.PQ(4, 16))
+    assert cl.distill(small, model, data, progress=False).losses[0] > 0
+    assert cl.compare(model, small, data).samples == 3
