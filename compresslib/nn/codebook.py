@@ -106,7 +106,7 @@ class CodebookLayer(CompressedLayer):
     def weight(self) -> Tensor:
         """The decoded weight, differentiable in the codebook and scales. It is not kept."""
         matrix = ops.codebook_decode(self.codes, self.codewords, self.scales, self.columns)
-        return self.weight_of(matrix, self.weight_shape, groups_of(self))
+        return self.weight_of(matrix, self.weight_shape, groups_of(self)).contiguous()
 
     def _operands(self) -> tuple[Any, Any, Any, Any]:
         """Codes, codewords, scales and bias, without the slow `Module.__getattr__`."""

@@ -164,6 +164,7 @@ def test_gpt2s_layer_is_converted_the_right_way_round(outputs, tmp_path):
     nn.init.normal_(layer.weight), nn.init.normal_(layer.bias)
     small = cl.compress(layer, data, method=METHOD)
     assert small.weight.shape == (32, outputs)
+    assert small.weight.is_contiguous()
     assert error(layer, small, data[0]) < 0.1
     assert torch.equal(
         reloaded(small, lambda: Conv1D(outputs, 32), tmp_path)(data[0]), small(data[0])
@@ -187,6 +188,7 @@ def test_calibration_helps_every_kind_of_convolution(build, shape, device, tmp_p
     data = torch.randn(64, 16, *shape, device=device).cumsum(1).cumsum(-1).split(16)
     small, blind = (cl.compress(layer, batches, method=METHOD) for batches in (data, None))
     assert error(layer, small, data[0]) < 0.7 * error(layer, blind, data[0])
+    assert small.weight.is_contiguous()
     assert cl.plan(layer, data, ratio=2).layers[0].error < 0.05
     inputs = data[0].cpu()
     assert torch.equal(reloaded(small.cpu(), build, tmp_path)(inputs), small(inputs))
