@@ -149,7 +149,7 @@ class SplitAttention(nn.MultiheadAttention):
         keys = self._heads(self.k_proj(key), self.bias_k, self.add_zero_attn)
         values = self._heads(self.v_proj(value), self.bias_v, self.add_zero_attn)
         causal = is_causal and key_padding_mask is None and not need_weights
-        length = key.shape[key.dim() == 3 and self.batch_first]
+        length = key.shape[-2 if self.batch_first else 0]
         mask = None if causal else self._mask(queries, length, key_padding_mask, attn_mask)
         dropout, weights = self.dropout if self.training else 0.0, None
         if need_weights:

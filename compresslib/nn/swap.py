@@ -64,9 +64,7 @@ def splitting_obstacle(attention: Any) -> str:
         return "has hooks"
     out = attention.out_proj
     plain = isinstance(out, nn.Linear) and not has_own_behaviour(out)
-    if not plain or any(
-        name.count("_proj_") and name not in attention._parameters for name in vars(attention)
-    ):
+    if not plain or any("_proj_" in name for name in vars(attention)):  # and so no parameter
         return "has projections that are not plain"
     return ""
 

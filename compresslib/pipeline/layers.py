@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import ParametrizationList
 
 from ..nn.attention import SplitAttention
 from ..nn.behaviour import has_hooks
@@ -84,6 +85,8 @@ class Layer:
 def _obstacle(module: Any) -> str:
     if isinstance(module, nn.MultiheadAttention):
         return splitting_obstacle(module) or "its projections are packed"
+    if isinstance(module, ParametrizationList):
+        return "is behind a parametrization"
     if compressed_type(module) is None:
         return f"{type(module).__name__} has no compressed form"
     if has_own_behaviour(module):

@@ -256,6 +256,12 @@ def test_looking_at_a_subclass_leaves_its_buffers_alone():
     assert cl.compress(model, method=METHOD)[0].peak == model[0].peak == 1
 
 
+def test_a_parametrization_is_named_as_the_reason():
+    model = nn.Sequential(nn.utils.parametrizations.weight_norm(nn.Linear(8, 8)), nn.Linear(8, 8))
+    found = layers(cl.compress(model, method=METHOD))
+    assert found["0.parametrizations.weight"].note == "is behind a parametrization"
+
+
 def test_a_hook_on_the_weight_keeps_a_layer_dense():
     model = nn.Sequential(nn.Linear(64, 64), nn.Linear(64, 64))
     model[0].weight.register_hook(torch.zeros_like)
