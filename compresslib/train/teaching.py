@@ -31,14 +31,22 @@ _REMEMBERED_BYTES = 256 << 20
 # A softmax cannot see all errors of outputs that only look like logits, such as a regression's.
 _GUESSED_LOGIT_WEIGHT = 0.05
 
+type _Outputs = tuple[list[Tensor], list[Tensor]]  # the main ones, and those beside them
+
 
 def _versions(batch: Any) -> list[tuple[int, int]]:
     """These change when one of the batch's tensors is changed or replaced."""
     return [(id(t), 0 if t.is_inference() else t._version) for t in tensors_in(batch)]
 
 
-def _tensors(output: Any) -> list[Tensor]:
-    return [output] if isinstance(output, Tensor) else main_outputs(output) + side_outputs(output)
+def _tensors(output: Any) -> _Outputs:
+    if isinstance(output, Tensor):
+        return [output], []
+    return main_outputs(output), side_outputs(output)
+
+
+def _shapes(tensors: list[Tensor]) -> list[tuple[int, ...]]:
+    return [tuple(tensor.shape) for tensor in tensors]
 
 
 class Teaching:
@@ -90,7 +98,7 @@ class Teaching:
             if None not in heads:
                 student.head, teacher.head = heads
 
-    def _targets(self, batch: Any) -> list[Tensor]:
+    def _targets(self, batch: Any) -> _Outputs:
         versions = None
         if id(batch) in self._repeated:
             versions = [self._teacher.head, *_versions(batch)]
@@ -108,7 +116,7 @@ class Teaching:
         if self._teacher.device != self._student.device:
             targets = moved(targets, self._student.device)
         if versions is not None:
-            self._room -= sum(target.untyped_storage().nbytes() for target in targets)
+            self._room -= sum(t.untyped_storage().nbytes() for part in targets for t in part)
             if self._room >= 0:
                 self._remembered[id(batch)] = batch, versions, targets
         return targets
@@ -163,7 +171,7 @@ class Teaching:
         mask = keywords_of(batch).get(self._mask_name)
         return attended(moved(mask, self._student.device)) if isinstance(mask, Tensor) else None
 
-    def _outputs(self, batch: Any) -> tuple[Any, list[Tensor]]:
+    def _outputs(self, batch: Any) -> tuple[Any, _Outputs]:
         if not self._prepared:
             self._prepare(batch)
         for module in self._shared:  # they are the teacher's too
@@ -175,7 +183,7 @@ class Teaching:
         output, theirs = self._outputs(batch)
         # A short cut, since the search for masks and labels would show in a small model's step.
         if self._is_plain and type(output) is Tensor and self._is_all_input(batch):
-            return self._loss.of_logits(output, theirs[0], None, None)
+            return self._loss.of_logits(output, theirs[0][0], None, None)
         return self._between(self._loss, batch, output, theirs)
 
     def marks(self, batch: Any) -> list[Tensor]:
@@ -191,15 +199,19 @@ class Teaching:
         loss: DistillationLoss,
         batch: Any,
         output: Any,
-        theirs: list[Tensor],
+        targets: _Outputs,
         features: bool = True,
     ) -> Tensor:
-        ours = _tensors(output)
+        (ours, our_sides), (theirs, their_sides) = _tensors(output), targets
+        if _shapes(our_sides) != _shapes(their_sides):  # as the features of a narrower student
+            our_sides = their_sides = []
         mask, head = self._mask(batch), self._student.head
         if not self._logits:
             if self._needs_labels:
                 raise ValueError("alpha below 1 needs logits, and these outputs are not")
-            return loss(mask=mask) if loss.features.pairs else _mean_error(ours, theirs, mask)
+            if loss.features.pairs:
+                return loss(mask=mask)
+            return _mean_error(ours + our_sides, theirs + their_sides, mask)
         if not (ours and theirs):
             raise ValueError("the student and the teacher must both return floating-point logits")
         self._is_plain = head is None and not (self._needs_labels or loss.features.pairs)
@@ -212,14 +224,13 @@ class Teaching:
         else:
             hidden = moved(theirs[0], self._teacher.device)
             found = loss.of_heads(ours[0], head, hidden, self._teacher.head, labels, counted)
-        sides = len(side_outputs(output))
-        if sides and [t.shape for t in ours[-sides:]] == [t.shape for t in theirs[-sides:]]:
-            found = found + _mean_error(ours[-sides:], theirs[-sides:], mask)
+        if our_sides:
+            found = found + _mean_error(our_sides, their_sides, mask)
         return loss.plus_features(found, mask) if features else found
 
 
 def _mean_error(ours: list[Tensor], theirs: list[Tensor], mask: Tensor | None) -> Tensor:
-    shapes = [[tuple(tensor.shape) for tensor in side] for side in (ours, theirs)]
+    shapes = _shapes(ours), _shapes(theirs)
     if not ours or shapes[0] != shapes[1]:
         raise ValueError(
             f"the student's outputs have shapes {shapes[0]} and the teacher's {shapes[1]}; "

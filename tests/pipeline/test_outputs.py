@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from models import correlated, layers, mlp, needs_greenlet
+from models import correlated, layers, mlp, needs_greenlet, snapshot
 from torch import nn
 from torch.testing import assert_close
 
@@ -55,6 +55,18 @@ def test_distillation_matches_what_comes_beside_the_logits():
     cl.distill(student, teacher, data, epochs=10, progress=False)
     assert distances()["boxes"] < 0.5 * before["boxes"]
     assert distances()["hidden_states"] == before["hidden_states"]
+
+
+@pytest.mark.parametrize("logits", [True, False])
+@pytest.mark.parametrize("width", [0, 8])
+def test_distillation_passes_over_what_only_one_model_has_beside_its_logits(width, logits):
+    def with_features(width):
+        return Branches(lambda x, y, _: {"logits": x} | ({"f": y[:, :width]} if width else {}))
+
+    student, teacher = with_features(16), with_features(width)
+    before = snapshot(student.boxes)
+    cl.distill(student, teacher, correlated(32), logits=logits, hold_out=False, progress=False)
+    assert snapshot(student.boxes) == before
 
 
 class PerToken(nn.Module):
