@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from .layer import on_meta
+from .layer import attributes_of, on_meta
 
 PROJECTIONS = "q_proj", "k_proj", "v_proj"
 
@@ -24,9 +24,10 @@ def _linear(weight: Tensor, bias: Tensor | None) -> nn.Linear:
 def _shell_of(attention: nn.Module, kind: type[Any]) -> Any:
     """A `kind` with the same settings, hooks and other tensors, and no input projections."""
     twin = object.__new__(kind)
-    vars(twin).update(
-        {k: v.copy() if isinstance(v, dict | set) else v for k, v in vars(attention).items()}
-    )
+    for name, value in attributes_of(attention).items():
+        # Hooks are shared, so that their handles still work.
+        own = isinstance(value, dict | set) and "_hooks" not in name
+        vars(twin)[name] = value.copy() if own else value
     for name in "in_proj_weight", "in_proj_bias", *(f"{part}_weight" for part in PROJECTIONS):
         twin._parameters.pop(name, None)
     for name in PROJECTIONS:

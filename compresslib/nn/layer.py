@@ -30,6 +30,11 @@ def on_meta(kind: type[nn.Module], *args: Any, **kwargs: Any) -> Any:
     return layer
 
 
+def attributes_of(module: nn.Module) -> dict[str, Any]:
+    """For another module to take on. The call that `module.compile()` adds would run this one."""
+    return {name: value for name, value in vars(module).items() if name != "_compiled_call_impl"}
+
+
 def groups_of(layer: nn.Module) -> int:
     return layer.groups if isinstance(layer, _ConvNd | ConvShell) else 1
 

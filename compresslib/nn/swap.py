@@ -3,6 +3,7 @@
 import copy
 import operator
 from collections.abc import Mapping
+from types import MethodType
 from typing import Any
 
 import torch
@@ -23,7 +24,7 @@ from .convolutions import (
 )
 from .embedding import CodebookEmbedding
 from .gpt2 import CodebookTransposedLinear
-from .layer import CompressedLayer, on_meta
+from .layer import CompressedLayer, attributes_of, on_meta
 from .notes import set_note
 
 LAYER_TYPES: tuple[type[CompressedLayer], ...] = (
@@ -85,7 +86,7 @@ def _labels(layer: Any) -> dict[str, Any]:
     options = kind.options_of(layer)
     plain = kind(**options, device="meta") if compressed else on_meta(kind.dense_type, **options)
     own = {*vars(plain), "channels_last"} if compressed else vars(plain)
-    return {name: value for name, value in vars(layer).items() if name not in own}
+    return {name: value for name, value in attributes_of(layer).items() if name not in own}
 
 
 def allocate[ModuleT: nn.Module](module: ModuleT, device: Any) -> ModuleT:
@@ -121,11 +122,13 @@ def copy_with[ModuleT: nn.Module](model: ModuleT, replacements: Mapping[Any, Any
 
 
 def replace(model: nn.Module, replacements: Mapping[Any, Any]) -> nn.Module:
-    """Swap modules or tensors in place, also in plain lists, tuples and dicts. Returns the root."""
+    """Swap modules or tensors in place, also in containers and bound methods. Returns the root."""
     by_id = {id(old): new for old, new in replacements.items()}
     visited: set[int] = set()
 
     def swapped(value: Any) -> Any:
+        if isinstance(value, MethodType) and id(value.__self__) in by_id:
+            return MethodType(value.__func__, by_id[id(value.__self__)])
         if type(value) is tuple:
             items = tuple(map(swapped, value))
             return value if all(map(operator.is_, items, value)) else items

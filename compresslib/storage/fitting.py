@@ -29,18 +29,25 @@ def named_as_in(model: nn.Module, manifest: Manifest) -> Manifest:
     return renamed
 
 
+def _check_unwrapped(name: str) -> None:
+    if name.rpartition(".")[2] == "_orig_mod":  # whose wrapper would go on calling the old one
+        raise ValueError(f"the layer {name!r} is compiled by itself; compile it after loading")
+
+
 def split_attention(manifest: Manifest, model: nn.Module) -> dict[nn.Module, nn.Module]:
     """What takes the place of each attention module that the file holds in parts."""
-    modules = {uncompiled(name): module for name, module in model.named_modules()}
+    modules = {uncompiled(name): (name, module) for name, module in model.named_modules()}
     splits: dict[nn.Module, nn.Module] = {}
     for name in manifest.attention:
-        if isinstance(module := modules.get(name), SplitAttention):
+        own_name, module = modules.get(name, (name, None))
+        if isinstance(module, SplitAttention):
             continue
         plain = nn.MultiheadAttention
         if not isinstance(module, plain) or adds_behaviour(module, plain):
             raise ValueError(
                 f"the file has a plain MultiheadAttention at {name!r}, unlike the model"
             )
+        _check_unwrapped(own_name)
         splits[module] = SplitAttention.of(module)
     return splits
 
@@ -55,8 +62,7 @@ def _twins(manifest: Manifest, model: nn.Module) -> Twins:
         if layer is None or kind is None or kind.dense_type.__name__ != spec.kind:
             found = "nothing" if layer is None else f"a {type(layer).__name__}"
             raise ValueError(f"the file has a {spec.kind} at {name!r}, and the model has {found}")
-        if name.rpartition(".")[2] == "_orig_mod":  # whose wrapper would go on calling the old one
-            raise ValueError(f"the layer {name!r} is compiled by itself; compile it after loading")
+        _check_unwrapped(name)
         if not isinstance(layer, CompressedLayer) and has_own_behaviour(layer):
             raise ValueError(f"{name!r} is a {type(layer).__name__}, whose behaviour would be lost")
         if (options := plain_options(kind.options_of(layer))) != spec.options:

@@ -70,6 +70,42 @@ def test_a_rule_for_attention_covers_its_input_projections(key):
     assert [layer.method for layer in found.values()] == ["Shared(4)"] * 3 + [str(METHOD)]
 
 
+class Indirect(nn.Module):
+    def __init__(self, how):
+        super().__init__()
+        self.attention, self.head = nn.MultiheadAttention(32, 4), nn.Linear(32, 32)
+        self.calls = [self.attention, self.head]
+        if how == "bound":
+            self.calls = [layer.forward for layer in self.calls]
+        else:
+            self.attention.compile(backend="eager"), self.head.compile(backend="eager")
+
+    def forward(self, x):
+        return self.calls[1](self.calls[0](x, x, x)[0])
+
+
+@pytest.mark.parametrize("how", ["bound", "compiled"])
+def test_no_call_is_left_with_a_layer_that_was_swapped_out(how, tmp_path):
+    small, inputs = cl.compress(Indirect(how), method=METHOD), torch.randn(5, 2, 32)
+    cl.save(small, file := tmp_path / "small.safetensors")
+    plain = Indirect("bound")
+    plain.load_state_dict(cl.decompress(small).state_dict())
+    for model in small, cl.load(file, Indirect(how)), cl.decompress(small):
+        assert_close(model(inputs), plain(inputs), rtol=1e-3, atol=1e-3)
+
+
+def test_a_skeletons_attention_keeps_its_hooks_and_cannot_be_compiled_by_itself(tmp_path):
+    cl.save(cl.compress(Indirect("bound"), method=METHOD), file := tmp_path / "small.safetensors")
+    skeleton = Indirect("bound")
+    with skeleton.attention.register_forward_hook(print):
+        assert cl.load(file, skeleton).attention._forward_hooks
+    assert not skeleton.attention._forward_hooks
+    skeleton = Indirect("bound")
+    skeleton.attention = torch.compile(skeleton.attention, backend="eager")
+    with pytest.raises(ValueError, match="compiled by itself"):
+        cl.load(file, skeleton)
+
+
 def test_attention_with_a_hook_stays_packed():
     model = CrossAttention(32)
     model.attention.register_forward_hook(lambda module, inputs, output: output)
