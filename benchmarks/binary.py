@@ -118,6 +118,8 @@ def linear(
     if binary_input and rows > 16 and (columns % 8 == 0 or not input.is_cuda):
         makers["int8"] = partial(int8_layer, binary_sign(input), dense)
         check(makers["int8"]()(input).to(dtype) * ours.scales, expected)
+    if binary_input and columns == outputs and not input.is_cuda:
+        makers["relu"] = torch.nn.ReLU  # only a call, and as much reading and writing
     if not binary_input and rows <= 16 and columns == 8192 and dtype == torch.float16:
         makers["int4"] = partial(int4_layer, input, dense)
         check(makers["int4"]()(input).to(dtype), expected)
@@ -145,6 +147,7 @@ def convolution(
         str(dtype).removeprefix("torch."): lambda: library,
     }
     if binary_input and not input.is_cuda:
+        makers["relu"] = torch.nn.ReLU
         windows = F.unfold(binary_sign(input), 3, padding=1).mT.flatten(0, 1)
         makers["int8"] = partial(int8_layer, windows, ours.weight.flatten(1))
         check(makers["int8"]()(input) * ours.scales, expected.movedim(1, -1).flatten(0, 2))

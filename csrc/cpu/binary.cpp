@@ -3,6 +3,7 @@
 #include <utility>
 
 #include "cpu/binary_counts.h"
+#include "cpu/binary_planes.h"
 #include "cpu/binary_tables.h"
 #include "cpu/local_context.h"
 #include "cpu/quads.h"
@@ -35,8 +36,9 @@ class Product {
                   across = strips * convolution_.groups;
     // Blocks do not reach across images whose pixels are neighbours in the output.
     const int64_t rows = convolution_.output_pixels(), sheet = planes_ ? area_ : rows;
-    // Planes are written in long runs, and a single strip has only its rows to pay for a block.
-    const int block_rows = planes_ || across == 1 ? Block::kRows : 16;
+    // Planes are written in long runs, and a short row does little to pay for a block.
+    const int block_rows =
+        planes_ || across * filters_.words <= 64 || across == 1 ? Block::kRows : 16;
     const int64_t down = ceil_div(sheet, block_rows), tasks = rows / sheet * down * across;
     const int64_t work = std::min<int64_t>(sheet, block_rows) *
                          std::min<int64_t>(Sums::kVectors, ceil_div(group_outputs + lead, kLanes)) *
@@ -73,7 +75,7 @@ class Product {
  private:
   static constexpr int kStrip = Sums::kVectors * kLanes;
 
-  // Moves `at` past the block.
+  // Moves `at` past the block, if it needs it.
   Block locate(Cursor& at, int64_t first_row, int rows) const {
     const Axis &y = convolution_.y, &x = convolution_.x;
     const Borders x_borders = filters_.x_borders;
@@ -82,8 +84,13 @@ class Product {
     block.rows = rows;
     block.place = planes_ ? at.image * (weight_.outputs - 1) * area_ + first_row
                           : first_row * weight_.outputs;
+    if (convolution_.pointwise() && !planes_) {
+      for (int row = 0; row < rows; ++row) block.corners[row] = (first_row + row) * step;
+      std::fill_n(block.baselines, rows, filters_.baselines);
+      return block;
+    }
     for (int row = 0; row < rows;) {
-      const int32_t* line =
+      const float* line =
           filters_.baselines + filters_.y_borders.kind(at.y) * x_borders.kinds * pitch;
       int64_t corner = image_.cell(at.image, at.y * y.stride, at.x * x.stride);
       const int count = std::min(at.width - at.x, rows - row), first = at.x;
@@ -217,20 +224,19 @@ int count_parts(const Convolution& convolution, const Weight& weight) {
 void xnor(Context& context, Input input, const Convolution& convolution, const Weight& weight,
           Output output) {
   if (convolution.images == 0) return;
+  if (suits_planes(convolution, weight) && xnor_planes(context, input, convolution, weight, output))
+    return;
   const int parts = count_parts(convolution, weight);
   if (parts == 1) return multiply(context, input, convolution, weight, output, thread_count());
   const int64_t input_bytes =
       size_of(input.dtype) * convolution.all_channels() * convolution.y.size * convolution.x.size;
   const int64_t output_bytes = size_of(output.dtype) * weight.outputs * convolution.output_area();
-  // This thread is at work while the others are still waking.
-  const int64_t lead = kGrain / 3 / image_work(convolution, weight);
+  const int64_t work = image_work(convolution, weight);
   parallel_for(parts, 1, [=](int64_t begin, int64_t end) {
-    const auto start = [&](int64_t part) {
-      return part ? lead + (convolution.images - lead) * part / parts : 0;
-    };
-    const int64_t first = start(begin);
+    const int64_t first = share_start(begin, parts, convolution.images, work);
     Convolution part = convolution;
-    part.images = start(end) - first;
+    part.images = share_start(end, parts, convolution.images, work) - first;
+    if (!part.images) return;
     LocalContext local;
     multiply(local, {static_cast<const char*>(input.data) + first * input_bytes, input.dtype}, part,
              weight, {static_cast<char*>(output.data) + first * output_bytes, output.dtype}, 1);

@@ -255,7 +255,7 @@ struct Filters {
   const uint32_t* bits;
   int words, padded_outputs;
   Borders y_borders, x_borders;
-  int32_t* baselines;  // [kind of y][kind of x][output]
+  float* baselines;  // [kind of y][kind of x][output]
 
   Filters(Context& context, const Convolution& convolution, const Weight& weight)
       : bits(weight.bits),
@@ -265,7 +265,7 @@ struct Filters {
     const int taps = convolution.y.kernel * convolution.x.kernel, channels = convolution.channels;
     const int64_t kinds = y_borders.kinds * x_borders.kinds;
     words = taps * ceil_div(channels, kWordBits);
-    baselines = context.scratch<int32_t>(kinds * padded_outputs);
+    baselines = context.scratch<float>(kinds * padded_outputs);
     uint32_t* spread = nullptr;
     if (taps > 1 && channels % kWordBits) {
       bits = spread = context.scratch<uint32_t>(int64_t{words} * padded_outputs);
@@ -290,12 +290,8 @@ struct Filters {
     const uint32_t* source = weight.bits + word_index(output, 0, weight.words());
     for (int start = 0; start < weight.columns; start += channels) {
       for (int column = start; column < start + channels; column += kWordBits, target += kPanel) {
-        const int count = std::min(start + channels - column, kWordBits),
-                  shift = column % kWordBits;
-        const uint32_t* word = source + column / kWordBits * kPanel;
-        Words signs = load_words(word) >> shift;
-        if (shift + count > kWordBits) signs |= load_words(word + kPanel) << (kWordBits - shift);
-        store_words(target, signs & low_bits(count));
+        store_words(target,
+                    load_signs(source, column, std::min(start + channels - column, kWordBits)));
       }
     }
   }
@@ -327,6 +323,9 @@ struct Filters {
         }
       }
     }
+    for (int kind = 0; kind < y_borders.kinds * x_borders.kinds; ++kind)
+      simd::store(baseline(kind),
+                  __builtin_convertvector(Ints(load_words(baseline(kind))), Floats));
   }
 };
 
@@ -337,7 +336,7 @@ struct Block {
   int rows;
   int64_t place;           // of its first row's first output
   int64_t corners[kRows];  // the first cell of each row's window
-  const int32_t* baselines[kRows];
+  const float* baselines[kRows];
 };
 
 // Where the outputs of a block's rows go, for a strip of vectors.
@@ -347,11 +346,11 @@ struct Results {
   const Affine* affines;
 
   // `baselines` are the row's, from the start of the strip.
-  [[gnu::always_inline]] void put(int row, int vector, const int32_t* baselines,
+  [[gnu::always_inline]] void put(int row, int vector, const float* baselines,
                                   Words differences) const {
-    const Ints dots = Ints(load_words(baselines + vector * kLanes) - 2 * differences);
-    simd::store(data + row * pitch + vector * kLanes,
-                affines[vector](__builtin_convertvector(dots, Floats)));
+    const Floats dots = simd::fma(__builtin_convertvector(Ints(differences), Floats),
+                                  simd::splat(-2.f), simd::load(baselines + vector * kLanes));
+    simd::store(data + row * pitch + vector * kLanes, affines[vector](dots));
   }
 };
 

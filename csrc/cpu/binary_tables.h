@@ -1,22 +1,13 @@
-// XNOR sums by look-up, for processors that cannot count the bits of a vector.
-//
-// Each byte of a vector holds four signs of one output. Four signs each of two rows choose one of
-// 256 tables, whose entries hold both rows' counts of differences, one in each half of the byte. So
-// a single shuffle stands for the xor and the popcount of two rows.
+// XNOR sums by look-up with outputs in lanes, for processors that cannot count the bits of a
+// vector.
 #pragma once
 
-#include <array>
-#include <bit>
-
+#include "cpu/binary_nibbles.h"
 #include "cpu/binary_operands.h"
 
 namespace compresslib::binary {
 
 class TableSums {
-  using Bytes = simd::Bytes;
-  using BytePairs = simd::BytePairs;
-  static constexpr int kBytes = simd::kBytes;
-
  public:
   using Image = PackedImage<WholeWords>;
   using Weights = Filters<ByteCounter>;
@@ -41,7 +32,7 @@ class TableSums {
                       ? convolution.x.kernel
                       : 1),
         row_bytes_(taps_ * tap_bytes_),
-        nibbles_(round_up(2 * row_bytes_, kRun)),
+        nibbles_(round_up(2 * row_bytes_, kNibbleRun)),
         pitch_(round_up(nibbles_ + kBytes, 64)),
         choices_(context.scratch<uint16_t>(int64_t{workers} * Block::kRows * pitch_)) {
     const int64_t vectors = ceil_div(filters.padded_outputs, kBytes);
@@ -52,7 +43,7 @@ class TableSums {
     });
   }
 
-  // Finds the tables that each pair of rows chooses, as their offsets in kTables.
+  // Finds the tables that each pair of rows chooses, as their offsets in kNibbleTables.
   void gather(int worker, const Block& block, int group) const {
     // Locals, since stores of bytes could change any member.
     const int taps = taps_, tap_bytes = tap_bytes_, row_bytes = row_bytes_, pitch = pitch_;
@@ -93,17 +84,17 @@ class TableSums {
                 const Results results) const {
     const uint16_t* choices = choices_ + int64_t{worker} * Block::kRows * pitch_;
     const Bytes* weights = weights_ + int64_t{output / kBytes} * nibbles_;
-    const auto count = vectors > 4 ? &TableSums::count<2> : &TableSums::count<1>;
+    const auto count = vectors > 4 ? count_nibbles<2, 1> : count_nibbles<1, 1>;
     const int tile_rows = 2 * kTileVectors / (vectors > 4 ? 2 : 1);
-    Totals totals[Block::kRows];
+    Differences totals[Block::kRows];
     for (int nibble = 0; nibble < nibbles_; nibble += kMostNibbles) {
       for (int row = 0; row < block.rows; row += tile_rows) {
-        (this->*count)(choices + row / 2 * pitch_ + nibble, weights + nibble,
-                       std::min(kMostNibbles, nibbles_ - nibble), nibble > 0, totals + row);
+        count(choices + row / 2 * pitch_ + nibble, pitch_, weights + nibble, nibbles_,
+              std::min(kMostNibbles, nibbles_ - nibble), nibble > 0, totals + row);
       }
     }
     for (int row = 0, rows = block.rows; row < rows; ++row) {
-      const int32_t* baselines = block.baselines[row] + output;
+      const float* baselines = block.baselines[row] + output;
 #pragma GCC unroll 8
       for (int v = 0; v < kVectors; ++v) {
         if (v == vectors) break;
@@ -114,20 +105,6 @@ class TableSums {
   }
 
  private:
-  static constexpr int kTileVectors = 4;   // of bytes, each for a pair of rows
-  static constexpr int kRun = 3;           // of counts up to 4, that half a byte can add up
-  static constexpr int kMostNibbles = 63;  // whose counts a byte can add up
-
-  // A row's differences: [vector of bytes][its even and odd bytes].
-  using Totals = BytePairs[kVectors / 4][2];
-
-  alignas(64) static constexpr auto kTables = [] {
-    std::array<uint8_t, 16 * 16 * 16> tables;
-    for (unsigned i = 0; i < tables.size(); ++i)
-      tables[i] = std::popcount((i ^ i >> 4) & 15) + 16 * std::popcount((i ^ i >> 8) & 15);
-    return tables;
-  }();
-
   static BytePairs widen(const uint8_t* source) {
 #if defined(__AVX512F__)
     return BytePairs(_mm512_cvtepu8_epi16(_mm256_loadu_epi8(source)));
@@ -171,53 +148,6 @@ class TableSums {
           target[0] = Bytes(bits[byte]) & 15;
           target[row_bytes] = Bytes(bits[byte] >> 4) & 15;
         }
-      }
-    }
-  }
-
-  template <int Vectors>
-  [[gnu::noinline]] void count(const uint16_t* choices, const Bytes* weights, int nibbles,
-                               bool adds, Totals* totals) const {
-    constexpr int kPairs = kTileVectors / Vectors;
-    // Both sums wrap, and each half of a byte carries into the next. They are parted below.
-    Bytes plain[kPairs][Vectors] = {}, shifted[kPairs][Vectors] = {};
-    for (const uint16_t* end = choices + nibbles; choices != end;
-         choices += kRun, weights += kRun) {
-      Bytes counts[kPairs][Vectors];
-#pragma GCC unroll 3
-      for (int step = 0; step < kRun; ++step) {
-        Bytes signs[Vectors];
-#pragma GCC unroll 2
-        for (int v = 0; v < Vectors; ++v) keep_in_register(signs[v] = weights[v * nibbles_ + step]);
-#pragma GCC unroll 4
-        for (int pair = 0; pair < kPairs; ++pair) {
-          const Bytes table = simd::repeat_16(kTables.data() + choices[pair * pitch_ + step]);
-#pragma GCC unroll 2
-          for (int v = 0; v < Vectors; ++v) {
-            const Bytes found = simd::shuffle(table, signs[v]);
-            keep_in_register(counts[pair][v] = step ? counts[pair][v] + found : found);
-          }
-        }
-      }
-#pragma GCC unroll 4
-      for (int i = 0; i < kPairs * Vectors; ++i) {
-        const int pair = i / Vectors, v = i % Vectors;
-        keep_in_register(plain[pair][v] += counts[pair][v]);
-        keep_in_register(shifted[pair][v] += Bytes(BytePairs(counts[pair][v]) >> 4));
-      }
-    }
-#pragma GCC unroll 4
-    for (int i = 0; i < kPairs * Vectors; ++i) {
-      const int pair = i / Vectors, v = i % Vectors;
-      const BytePairs low = BytePairs(plain[pair][v]), high = BytePairs(shifted[pair][v]);
-      // The top half byte has nothing above it, and each sum then frees the one below.
-      const BytePairs fourth = high >> 8, third = ((low >> 8) - (fourth << 4)) & 255;
-      const BytePairs second = (high - (third << 4)) & 255, first = (low - (second << 4)) & 255;
-      const BytePairs counts[] = {first, second, third, fourth};
-#pragma GCC unroll 4
-      for (int j = 0; j < 4; ++j) {
-        BytePairs& total = totals[2 * pair + j % 2][v][j / 2];
-        total = adds ? total + counts[j] : counts[j];
       }
     }
   }

@@ -24,6 +24,13 @@ constexpr int kStripVectors = kLanes == 16 ? 4 : 2;
 // Less work than this many vector instructions is not worth waking another thread for.
 constexpr int64_t kGrain = 1 << 16;
 
+// Where a worker's share of the tasks starts, if each is `work`. The calling thread has more, since
+// it is at work while the others are still waking.
+inline int64_t share_start(int64_t worker, int workers, int64_t tasks, int64_t work) {
+  const int64_t lead = std::min(kGrain / 6 / work, tasks / workers);
+  return worker ? lead + (tasks - lead) * worker / workers : 0;
+}
+
 // At most `count` values from `index` on, and zeros after them.
 template <class Format>
 [[gnu::always_inline]] inline Floats load(Format, const void* data, int64_t index, int64_t count) {
@@ -69,6 +76,15 @@ inline Words load_words(const void* source) {
 
 inline void store_words(void* target, Words words) { std::memcpy(target, &words, sizeof(words)); }
 
+// Up to 32 columns of a vector of outputs, whose first words are at `words`, with zeros after them.
+inline Words load_signs(const uint32_t* words, int column, int count) {
+  const int shift = column % kWordBits;
+  const uint32_t* word = words + column / kWordBits * kPanel;
+  Words signs = load_words(word) >> shift;
+  if (shift + count > kWordBits) signs |= load_words(word + kPanel) << (kWordBits - shift);
+  return signs & low_bits(count);
+}
+
 // The scales and biases of a vector of outputs.
 struct Affine {
   Floats scale, bias;
@@ -81,14 +97,29 @@ struct Affine {
   Floats operator()(Floats sums) const { return simd::fma(sums, scale, bias); }
 };
 
-// One bit for each lane that is below zero.
-inline uint32_t negative_lanes(Floats values) {
+// One bit for each lane that is below zero, in `low` and then in `high`.
+inline uint32_t negative_lanes(Floats low, Floats high) {
 #if defined(__AVX512F__)
-  return _mm512_cmp_ps_mask(values, Floats{}, _CMP_LT_OQ);
+  return _mm512_kunpackw(_mm512_cmp_ps_mask(high, Floats{}, _CMP_LT_OQ),
+                         _mm512_cmp_ps_mask(low, Floats{}, _CMP_LT_OQ));
 #elif defined(__AVX2__)
-  return _mm256_movemask_ps(Floats(values < 0));
+  return _mm256_movemask_ps(Floats(low < 0)) | _mm256_movemask_ps(Floats(high < 0)) << kLanes;
 #else
-  return simd::equal_lanes(values < 0 ? Floats{} : simd::splat(1.f), Floats{});
+  const auto lanes = [](Floats values) {
+    return simd::equal_lanes(values < 0 ? Floats{} : simd::splat(1.f), Floats{});
+  };
+  return lanes(low) | lanes(high) << kLanes;
+#endif
+}
+
+// Sets the lanes of `marks` in which `a` or `b` is NaN.
+inline Words mark_nans(Words marks, Floats a, Floats b) {
+#if defined(__AVX512F__)
+  return Words(_mm512_mask_set1_epi32(__m512i(marks), _mm512_cmp_ps_mask(a, b, _CMP_UNORD_Q), -1));
+#elif defined(__AVX2__)
+  return marks | Words(_mm256_cmp_ps(a, b, _CMP_UNORD_Q));
+#else
+  return marks | Words((a != a) | (b != b));
 #endif
 }
 
@@ -102,11 +133,13 @@ inline bool has_nan(Words marks) {
   Words nans{};
   const auto pack_word = [&](int word, int left) __attribute__((always_inline)) {
     uint32_t bits = 0;
-#pragma GCC unroll 8
-    for (int bit = 0; bit < kWordBits; bit += kLanes) {
-      const Floats values = load(format, data, first + word * kWordBits + bit, left - bit);
-      bits |= negative_lanes(values) << bit;
-      nans = values != values ? ~Words{} : nans;
+#pragma GCC unroll 4
+    for (int bit = 0; bit < kWordBits; bit += 2 * kLanes) {
+      const int64_t index = first + word * kWordBits + bit;
+      const Floats low = load(format, data, index, left - bit),
+                   high = load(format, data, index + kLanes, left - bit - kLanes);
+      bits |= negative_lanes(low, high) << bit;
+      nans = mark_nans(nans, low, high);
     }
     emit(word, bits);
   };

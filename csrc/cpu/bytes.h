@@ -39,6 +39,13 @@ inline Bytes shuffle(Bytes table, Bytes indices) {
 #endif
 }
 
+// Transposes each 16 bytes, as four rows of four.
+inline Bytes transpose_bytes(Bytes bytes) {
+  Bytes order;
+  for (int byte = 0; byte < kBytes; ++byte) order[byte] = byte % 4 * 4 + byte % 16 / 4;
+  return shuffle(bytes, order);
+}
+
 // From 16 aligned bytes.
 inline Bytes repeat_16(const uint8_t* bytes) {
 #if defined(__AVX512F__)

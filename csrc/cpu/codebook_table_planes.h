@@ -7,22 +7,12 @@
 
 namespace compresslib::codebook::table {
 
-// Every other word of a and then b.
-template <int First>
-Words alternate(Words a, Words b) {
-  Words lanes;
-  for (int lane = 0; lane < kLanes; ++lane) lanes[lane] = 2 * lane + First;
-  return __builtin_shuffle(a, b, lanes);
-}
-
 // Byte `plane` of each word of four vectors, in order.
 [[gnu::always_inline]] inline Words plane_of(const Words* words, int plane) {
-  Bytes by_plane;
-  for (int byte = 0; byte < kBytes; ++byte) by_plane[byte] = byte % 4 * 4 + byte % 16 / 4;
   const auto halve = [](Words a, Words b, bool odd) {
     return odd ? alternate<1>(a, b) : alternate<0>(a, b);
   };
-  const auto grouped = [&](int i) { return Words(shuffle(Bytes(words[i]), by_plane)); };
+  const auto grouped = [&](int i) { return Words(transpose_bytes(Bytes(words[i]))); };
   return halve(halve(grouped(0), grouped(1), plane & 1), halve(grouped(2), grouped(3), plane & 1),
                plane & 2);
 }

@@ -50,6 +50,12 @@ Vector shuffle(Vector a, Vector b) {
 #endif
 }
 
+// Every other lane of `a` and then of `b`.
+template <int First, class Vector>
+Vector alternate(Vector a, Vector b) {
+  return __builtin_shuffle(a, b, 2 * lane_numbers() + First);
+}
+
 // Both give `b` where either is NaN. The compiler would not pick the single instruction itself.
 #if defined(__AVX512F__)
 inline Floats min(Floats a, Floats b) { return _mm512_maskz_min_ps(0xffff, a, b); }

@@ -343,6 +343,30 @@ def test_wide_xnor_convolution_of_any_geometry(natively, memory, counts, size, k
     check_xnor_convolution("cpu", memory, shape, groups * outputs, kernel, groups, **options)
 
 
+@pytest.mark.parametrize(
+    ("shape", "outputs", "kernel", "options"),
+    [
+        ((2, 32, 32, 32), 32, (3, 3), {"padding": 1}),
+        ((1, 3, 70, 131), 21, (2, 5), {"padding": (3, 4), "dilation": (3, 2)}),
+        ((3, 37, 250, 2), 5, (3, 3), {"padding": (0, 1)}),
+        ((2, 70, 31, 33), 35, (1, 1), {}),
+    ],
+    ids=str,
+)
+def test_xnor_convolution_of_large_planes(natively, shape, outputs, kernel, options):
+    check_xnor_convolution("cpu", torch.contiguous_format, shape, outputs, kernel, **options)
+
+
+@each_dtype
+def test_large_planes_with_scale_bias_and_nan(natively, dtype):
+    weight, bias, dense = layer("cpu", 19, 10, 3, 3, dtype=dtype)
+    input = torch.randn(2, 10, 33, 31).to(dtype)
+    output = binary_conv2d(input, weight, bias, padding=1, binary_input=True)
+    assert_rounded(output, F.conv2d(signs(input), dense, bias.double(), padding=1))
+    input[1, 9, 32, 30] = output[1, :, 31:, 29:] = math.nan
+    assert_equal(binary_conv2d(input, weight, bias, padding=1, binary_input=True), output)
+
+
 @both_formats
 @pytest.mark.parametrize(("images", "channels"), [(1, 70), (6, 32), (17, 20)])
 def test_threads_share_out_images_or_pixels(natively, six_threads, memory, images, channels):
