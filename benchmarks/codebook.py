@@ -40,6 +40,7 @@ SPECIAL_CONVOLUTIONS = [
     (((32, 32), 3, 1, 112, 1, 1), {"groups": 32}),
     (((384, 384), 7, 1, 14, 1, 2), {"groups": 384}),
     (((128, 128), 3, 1, 28, 1, 2), {"groups": 32}),
+    (((512, 512), 3, 1, 14, 1, 2), {"groups": 32}),
     (((64, 64), 3, 1, 33, 1, 3), {"dilation": 2}),
     (((1, 32), 3, 1, 28, 1, 1), {}),
 ]
@@ -236,6 +237,7 @@ def run_cpu() -> Iterator[Row]:
     for block, centroids in (4, 256), (1, 16), (1, 256):
         yield from linear((777, 1001), block, centroids, single, [1, 7, 50, 1024])
     yield from linear((777, 1001), 1, 256, torch.bfloat16, [8, 256])
+    yield from linear((4, 4), 4, 256, single, [1])  # little but the call
     for shape in SMALL_SHAPES:
         for block, centroids in (1, 16), (1, 256), (4, 256):
             yield from linear(shape, block, centroids, single, [1, 8, 256])

@@ -73,7 +73,7 @@ enum class Path {
   library,   // decodes, then calls torch's product
   winograd,  // decodes inside a 3x3 convolution that takes fewer multiplications
   tiled,     // decodes a little at a time, for a product with the outputs in the lanes of vectors
-  narrow,    // decodes a few rows, for dot products with the input's
+  narrow,    // takes dot products of the weight's rows with the input's
 };
 
 // Writes the (rows, columns) weight. With `taps` above 1, each row is read as a (channels, taps)

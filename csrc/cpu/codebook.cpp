@@ -117,8 +117,12 @@ Entries::Entries(Context& context, const Weight& weight, int width)
       copy(halves + entry / 16 * half, half, padded + entry * pitch + half);
     }
   } else {
-    for (int64_t entry = 0; entry < count; ++entry)
+    const int64_t period = weight.code_mask + 1, done = pitch == block ? weight.centroids : 0;
+    std::copy_n(values, done * block, padded);
+    for (int64_t entry = done; entry < period; ++entry)
       copy(values + weight.centroid(entry, 0) * block, block, padded + entry * pitch);
+    for (int64_t entry = period; entry < count; entry *= 2)
+      std::copy_n(padded, entry * pitch, padded + entry * pitch);
   }
   values = padded;
 }

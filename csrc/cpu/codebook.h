@@ -78,6 +78,12 @@ inline int worker_count(int64_t tasks, double cycles) {
   return most < 2 ? 1 : std::min<double>(thread_count(), most);
 }
 
+// The time of work that divides evenly.
+inline double shared_out(double cycles) {
+  const int workers = worker_count(INT32_MAX, cycles);
+  return workers > 1 ? kForkCycles + cycles / workers : cycles;
+}
+
 // Calls body with a std::integral_constant of `width`, a power of two up to kLanes.
 template <int Most = kLanes, class Body>
 void with_width(int width, const Body& body) {
@@ -94,6 +100,27 @@ void with_codes(const Weight& weight, const Body& body) {
   body(static_cast<const uint8_t*>(weight.codes));
 }
 
+// Calls take(i, code) with `Count` neighbouring codes, of which wide ones are masked. Up to eight
+// bytes of them share a load, as loads are what runs short.
+template <int Count, class Code>
+[[gnu::always_inline]] inline void for_each_code(const Code* codes, int mask, const auto& take) {
+  constexpr int kBits = 8 * sizeof(Code), kAtOnce = std::min(Count, 64 / kBits);
+#pragma GCC unroll 2
+  for (int first = 0; first < Count; first += kAtOnce) {
+    uint64_t word = 0;
+    std::memcpy(&word, codes + first, kAtOnce * sizeof(Code));
+    if (kBits > 8) word &= mask * 0x0001000100010001ull;
+#pragma GCC unroll 8
+    for (int i = 0; i < kAtOnce; ++i) {
+      // x86 reads either of a register's two lowest bytes, so a shift serves two of them.
+      const int bit = i * kBits % 16;
+      if (i && !bit) word >>= 16;
+      if (!bit) asm("" : "+r"(word));
+      take(first + i, Code(word >> bit));
+    }
+  }
+}
+
 // Tables for one sample at a time: the cycles on one core, infinite where they cannot serve.
 double table_cycles(const Product&);
 
@@ -106,5 +133,13 @@ double tiled_cycles(const Product&, const Convolution&);
 void multiply_tiled(Context&, const Product&, const Convolution&);
 double narrow_cycles(const Product&, const Convolution&);
 void multiply_narrow(Context&, const Product&);
+
+// Path::tiled's way for large depthwise convolutions.
+double depthwise_cycles(const Product&, const Convolution&);
+void multiply_depthwise(Context&, const Product&, const Convolution&);
+
+// Path::narrow's way for a sample or two, which serves any linear layer.
+double dots_cycles(const Product&);
+void multiply_by_dots(Context&, const Product&);
 
 }  // namespace compresslib::codebook

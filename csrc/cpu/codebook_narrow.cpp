@@ -81,15 +81,19 @@ Split split(const Product& product) {
       }};
 }
 
+double bands_cycles(const Product& product) {
+  if (product.weight.rows > kMostRows) return INFINITY;
+  return Entries::cycles(product.weight) + split(product).cycles();
+}
+
 }  // namespace
 
 double narrow_cycles(const Product& product, const Convolution& convolution) {
-  const Weight& weight = product.weight;
-  if (!convolution.is_linear() || weight.rows > kMostRows) return INFINITY;
-  return Entries::cycles(weight) + split(product).cycles();
+  return convolution.is_linear() ? std::min(dots_cycles(product), bands_cycles(product)) : INFINITY;
 }
 
 void multiply_narrow(Context& context, const Product& product) {
+  if (dots_cycles(product) < bands_cycles(product)) return multiply_by_dots(context, product);
   const Weight& weight = product.weight;
   const Entries entries(context, weight, vector_width(weight));
   const Split shares = split(product);

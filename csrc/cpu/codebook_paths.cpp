@@ -1,7 +1,9 @@
 // The choice between the ways to multiply, by estimates of the cycles that each would take.
 #include "cpu/codebook_panels.h"
+#include "cpu/codebook_phases.h"
 #include "cpu/codebook_strip.h"
 #include "cpu/codebook_winograd.h"
+#include "cpu/local_context.h"
 
 namespace compresslib::codebook {
 namespace {
@@ -23,11 +25,6 @@ double library_rate(Dtype dtype, bool convolution) {
 #endif
   return dtype == Dtype::float32 ? 1.8 * kLanes : 2;
 #endif
-}
-
-double shared_out(double cycles) {
-  const int workers = worker_count(INT32_MAX, cycles);
-  return workers > 1 ? kForkCycles + cycles / workers : cycles;
 }
 
 // The share of a window's taps that meet the image. Torch skips the others, and ours do not.
@@ -59,6 +56,8 @@ double library_cycles(const Product& product, const Convolution* convolution) {
   // Torch has the outputs in the lanes, filled or not.
   if (!convolution || convolution->groups == 1)
     uses *= double(round_up(weight.rows, kLanes)) / weight.rows;
+  if (convolution && convolution->groups > 1 && convolution->channels > 1)
+    uses *= std::clamp(double(kLanes) * convolution->groups / weight.rows, 1.25, 3.5);
   // A depthwise product loads an input for each multiplication.
   if (convolution && convolution->groups > 1 && convolution->channels == 1) uses *= 1.5;
   double cycles = values * (2.5 + std::max(1., uses / library_rate(weight.dtype, convolution)));
@@ -85,6 +84,12 @@ bool panels_serve(const Product& product, const Convolution& convolution) {
                                      StripLayout(convolution, kLanes).fits(product));
 }
 
+double winograd_cycles(const Product& product, const Convolution& convolution) {
+  if (!Phases::serve(convolution)) return Winograd(product, convolution).cycles();
+  const Phases phases(product, convolution);
+  return 2 * shared_out(phases.cycles() / 2) + winograd_cycles(phases.product, phases.convolution);
+}
+
 // `source` is the convolution that the library would be given, or null for a linear layer.
 Path quickest(const Product& product, const Convolution& convolution, const Convolution* source) {
   Path best = Path::library;
@@ -96,13 +101,15 @@ Path quickest(const Product& product, const Convolution& convolution, const Conv
   consider(Path::narrow, narrow_cycles(product, convolution));
   // The others take about this long to plan and to set up.
   constexpr double kPlanCycles = 2500;
-  least -= kPlanCycles;
   if (least < kPlanCycles) return best;
+  consider(Path::table, one_by_one_cycles(product, convolution));
+  // Panels of one sample gain little on its dot products.
+  if (least < (product.batch == 1 && convolution.is_linear() ? 16 : 2) * kPlanCycles) return best;
+  least -= kPlanCycles;
   consider(Path::library, library_cycles(product, source));
   if (!panels_serve(product, convolution)) return best;
-  consider(Path::table, one_by_one_cycles(product, convolution));
   consider(Path::table, Panels(product, convolution, Path::table).cycles());
-  consider(Path::winograd, Winograd(product, convolution).cycles());
+  consider(Path::winograd, winograd_cycles(product, convolution));
   consider(Path::fused, Panels(product, convolution, Path::fused).cycles());
   return best;
 }
@@ -120,9 +127,18 @@ void compute(Context& context, const Product& product, const Convolution& convol
   if (path == Path::tiled) return multiply_tiled(context, product, convolution);
   if (path == Path::narrow) return multiply_narrow(context, product);
   if (path == Path::table) {
-    const Panels tables(product, convolution, path);
-    if (tables.cycles() < one_by_one_cycles(product, convolution)) return tables.multiply(context);
+    const double one_by_one = one_by_one_cycles(product, convolution);
+    if (product.batch > 1 || std::isinf(one_by_one)) {
+      const Panels tables(product, convolution, path);
+      if (tables.cycles() < one_by_one) return tables.multiply(context);
+    }
     if (multiply_by_table(context, product)) return;
+  } else if (path == Path::winograd && Phases::serve(convolution)) {
+    Phases phases(product, convolution);
+    phases.split(context);
+    LocalContext local;  // since Winograd's path frees its context's scratch
+    compute(local, phases.product, phases.convolution, path);
+    return phases.join();
   } else if (path == Path::winograd) {
     const Winograd winograd(product, convolution);
     if (std::isfinite(winograd.cycles())) {

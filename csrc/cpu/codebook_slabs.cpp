@@ -2,16 +2,12 @@
 // rows at once. From a large one, or one of long blocks, entries are loaded and transposed.
 #include "cpu/codebook_slabs.h"
 
-#include "cpu/codebook_table_products.h"
-#include "cpu/codebook_table_shuffles.h"
-#include "cpu/quads.h"
+#include "cpu/codebook_planes.h"
 
 namespace compresslib::codebook {
 namespace {
 
 using namespace table;
-
-constexpr int kPlanes = sizeof(float);
 
 double loading_cycles(const Weight& weight, int vectors) {
   return vectors * kLanes * (0.2 + 0.7 * ceil_div(weight.unit_columns, 4));
@@ -21,11 +17,6 @@ template <class Method>
 double shuffling_cycles(const Weight& weight, int vectors) {
   return 1 +
          weight.unit_columns * (0.8 * Method::kCycles + 2) * std::bit_ceil<unsigned>(vectors) / 4;
-}
-
-template <class Method>
-double cutting_cycles(const Weight& weight) {
-  return 1.5 * Method::kSize * weight.unit_columns;
 }
 
 // Calls body with the method of shuffling, or `otherwise` if loading is faster.
@@ -41,27 +32,6 @@ auto with_method(const Weight& weight, const Body& body, const Otherwise& otherw
         return faster ? body(method) : otherwise();
       },
       otherwise);
-}
-
-// As [column of a field][plane][entry].
-template <class Method>
-const uint8_t* cut_planes(Context& context, const Weight& weight) {
-  constexpr int kSize = Method::kSize;
-  const Fields<kSize> fields(context, weight);
-  uint8_t* planes = context.scratch<uint8_t>(fields.columns * kPlanes * kSize);
-  for (int column = 0; column < fields.columns; ++column) {
-    uint32_t words[kSize];
-    std::memcpy(words, fields.values + column * kSize, sizeof(words));
-    for (int first = kSize - 16; first > 0; first -= 16) {
-      for (int i = 0; i < 16 && first % Method::kChain; ++i)
-        words[first + i] ^= words[first + i - 16];
-    }
-    for (int plane = 0; plane < kPlanes; ++plane) {
-      uint8_t* target = planes + (column * kPlanes + plane) * kSize;
-      for (int entry = 0; entry < kSize; ++entry) target[entry] = words[entry] >> 8 * plane;
-    }
-  }
-  return planes;
 }
 
 // The first `Count` lanes of `a` and then those of `b`, over and over.
@@ -86,15 +56,6 @@ template <int Vectors>
     all = join_starts<2 * kCount>(all, join_starts<kCount>(unit(2), unit(3)));
   const Ints lanes = lane_numbers();
   return Bytes(__builtin_shuffle(all, lanes % 4 * (kLanes / 4) + lanes / 4));
-}
-
-[[gnu::always_inline]] inline Quads join_planes(const Bytes (&planes)[kPlanes]) {
-  const auto join = [&]<int Half, int Quarter>() __attribute__((always_inline)) {
-    return Floats(interleave<Quarter>(BytePairs(interleave<Half>(planes[0], planes[1])),
-                                      BytePairs(interleave<Half>(planes[2], planes[3]))));
-  };
-  return {join.operator()<0, 0>(), join.operator()<0, 1>(), join.operator()<1, 0>(),
-          join.operator()<1, 1>()};
 }
 
 // Two vectors of codes at a time, which share the loads of the planes.

@@ -1,12 +1,13 @@
-// One sample at a time: its products with every centroid are rounded to integers, and a code then
-// costs a look-up and an addition.
+// One sample at a time: a table holds its products with every centroid, and a code then costs a
+// look-up and an addition.
 //
-// Each chunk of units has its own scale, so an outlier coarsens only the products beside it.
+// Where they are rounded to integers, each chunk of units has its own scale, so an outlier coarsens
+// only the products beside it.
 #include <atomic>
 #include <vector>
 
+#include "cpu/codebook_table_floats.h"
 #include "cpu/codebook_table_planes.h"
-#include "cpu/codebook_table_words.h"
 
 namespace compresslib::codebook {
 namespace {
@@ -26,8 +27,8 @@ Result with_tables(const Weight& weight, Result otherwise, const Body& body) {
   return with_shuffles<4 * kBytes, 512>(
       size, [&]<class Method>(Method) { return body(std::type_identity<PlaneTables<Method>>{}); },
       [&] {
-        return weight.wide() ? body(std::type_identity<WordTables<512>>{})
-                             : body(std::type_identity<WordTables<256>>{});
+        return weight.wide() ? body(std::type_identity<FloatTables<512>>{})
+                             : body(std::type_identity<FloatTables<256>>{});
       });
 }
 

@@ -18,7 +18,34 @@ constexpr int kMostUnitColumns = 256;
 enum class Kind {
   plain,
   depthwise,  // each output has a channel of its own, so the input is loaded as vectors
+  grouped,    // as that, but a permute gives each output the channel of its group
+  separate,   // a vector's outputs are all of one group, whose channels are broadcast
   paired,     // bfloat16, two columns to a lane
+};
+
+// Where a slab's vectors of outputs find their groups, from a window's first channel.
+struct Groups {
+  // Whether one load reaches the groups of any vector.
+  static bool serve(const Weight& weight, const Convolution& convolution) {
+    const int64_t rows = weight.rows / convolution.groups;
+    const int64_t crossings = kLanes % rows == 0 ? (kLanes - 1) / rows : ceil_div(kLanes - 1, rows);
+    return kLanes > 4 && crossings * convolution.channels < kLanes;  // four lanes lack the permute
+  }
+
+  Groups(const Weight& weight, const Convolution& convolution, int64_t first_row) {
+    const int64_t rows = weight.rows / convolution.groups;
+    int64_t channel = first_row / rows * convolution.channels, left = rows - first_row % rows;
+    for (int v = 0; v < kSlabVectors; ++v) {
+      starts[v] = channel;
+      for (int lane = 0; lane < kLanes; ++lane) {
+        picks[v][lane] = channel - starts[v];
+        if (!--left) channel += convolution.channels, left = rows;
+      }
+    }
+  }
+
+  int64_t starts[kSlabVectors];
+  simd::Ints picks[kSlabVectors];
 };
 
 // The value that column i of the slab multiplies is windows[sample][offsets[i]].
@@ -34,6 +61,7 @@ struct Step {
   int64_t pitch;
   int rows;
   const float *scales, *bias;
+  const Groups* groups = nullptr;
 };
 
 template <Kind kKind, int Samples, int Vectors>
@@ -45,13 +73,25 @@ template <Kind kKind, int Samples, int Vectors>
   for (int i = 0; i < Samples; ++i) windows[i] = step.windows[sample + i];
   Floats totals[kWays][kSums] = {};
   const auto add = [&](int64_t column, Floats* totals) __attribute__((always_inline)) {
-    const int64_t offset = step.offsets[column];
     const Floats* weights = step.slab[column] + vector;
+    int64_t offsets[Vectors];
+#pragma GCC unroll 4
+    for (int v = 0; v < Vectors; ++v) {
+      int64_t offset = step.offsets[column];
+      if constexpr (kKind == Kind::grouped || kKind == Kind::separate) {
+        offset += step.groups->starts[vector + v];
+        // Or the compiler keeps a pointer for each sum, and runs out of registers.
+        asm("" : "+r"(offset));
+      }
+      offsets[v] = offset;
+    }
 #pragma GCC unroll 24
     for (int i = 0; i < kSums; ++i) {
-      const float* input = windows[i / Vectors] + offset;
-      const Floats values = kKind == Kind::depthwise
-                                ? simd::load(input + (vector + i % Vectors) * kLanes)
+      const float* input = windows[i / Vectors] + offsets[i % Vectors];
+      const int v = vector + i % Vectors;
+      const Floats values = kKind == Kind::depthwise ? simd::load(input + v * kLanes)
+                            : kKind == Kind::grouped
+                                ? __builtin_shuffle(simd::load(input), step.groups->picks[v])
                                 : simd::splat(*input);
       totals[i] = kKind == Kind::paired
                       ? Paired::multiply_add(values, weights[i % Vectors], totals[i])
@@ -114,14 +154,34 @@ void multiply_block(const Step& step, int samples, int vectors) {
   multiply_tiles<kKind, 6, 4>(step, 0, samples);
 }
 
+Kind kind_of(const Weight& weight, const Convolution& convolution) {
+  if (convolution.groups == 1)
+    return convolution.is_linear() && Paired::available(weight.dtype) ? Kind::paired : Kind::plain;
+  if (convolution.channels == 1 && weight.rows == convolution.groups) return Kind::depthwise;
+  return weight.rows / convolution.groups % kLanes ? Kind::grouped : Kind::separate;
+}
+
+double multiply_add_cycles(Kind kind) {
+  switch (kind) {
+    case Kind::depthwise:
+      return 0.9;
+    case Kind::grouped:
+      return 1.15;
+    case Kind::separate:
+      return 0.7;
+    case Kind::paired:
+      return 0.3;
+    default:
+      return 0.56;
+  }
+}
+
 // What is known of a product before any work, and the cycles that a share of it would take.
 struct Plan {
   Plan(const Product& product, const Convolution& convolution)
       : product(product),
         weight(product.weight),
-        kind(convolution.groups > 1                                       ? Kind::depthwise
-             : convolution.is_linear() && Paired::available(weight.dtype) ? Kind::paired
-                                                                          : Kind::plain),
+        kind(kind_of(weight, convolution)),
         decodes_pairs(kind == Kind::paired && Slabs::can_pair(weight)),
         chunk_units(round_up(
             ceil_div(weight.units, ceil_div(weight.columns, kSlabColumns << decodes_pairs)),
@@ -136,8 +196,8 @@ struct Plan {
     const int64_t blocks = slabs == 1 && chunks == 1 ? 1 : ceil_div(samples, kBlockSamples);
     const double decoding = (decodes_pairs ? 0.5 : 1) * weight.units *
                             Slabs::unit_cycles(weight, ceil_div(vectors, slabs));
-    const double rate = kind == Kind::depthwise ? 0.9 : kind == Kind::paired ? 0.3 : 0.56;
-    const double column = rate * samples * vectors + slabs * (0.04 * samples + 1);
+    const double column =
+        multiply_add_cycles(kind) * samples * vectors + slabs * (0.04 * samples + 1);
     const double writing = strip && !strip->convolution.channels_last ? 6 : 2;
     // A strip that outgrows L2 is slow to write and to read.
     const double staging = strip ? strip->cycles(samples) * (strip->floats() > 1 << 17 ? 2 : 1) : 0;
@@ -226,6 +286,9 @@ class Tiled {
           for (int i = 0; i < count; ++i) windows[i] += row - located;
           located = row;
         }
+        std::optional<Groups> groups;
+        if (plan_.kind == Kind::grouped || plan_.kind == Kind::separate)
+          groups.emplace(weight_, plan_.strip->convolution, row);
         for (int unit = 0; unit < weight_.units; unit += plan_.chunk_units) {
           const int units = std::min(plan_.chunk_units, weight_.units - unit);
           const int column = unit * weight_.unit_columns;
@@ -235,6 +298,7 @@ class Tiled {
                     slab,
                     unit == 0,
                     sums};
+          if (groups) step.groups = &*groups;
           if (plan_.decodes_pairs) {
             slabs_.decode_pairs(row, unit, units, slab);
           } else if (!one_slab || first == samples.first) {
@@ -287,6 +351,10 @@ class Tiled {
     if (plan_.kind == Kind::plain) return multiply_block<Kind::plain>(step, samples, vectors);
     if (plan_.kind == Kind::depthwise)
       return multiply_block<Kind::depthwise>(step, samples, vectors);
+    if (plan_.kind == Kind::separate) return multiply_block<Kind::separate>(step, samples, vectors);
+#ifdef __AVX2__
+    if (plan_.kind == Kind::grouped) return multiply_block<Kind::grouped>(step, samples, vectors);
+#endif
 #ifdef __AVX512F__
     step.offsets -= first_column / 2, step.columns = ceil_div(step.columns, 2);
     multiply_block<Kind::paired>(step, samples, vectors);
@@ -327,21 +395,28 @@ class Tiled {
   const Finish finish_;
 };
 
+double staged_cycles(const Plan& plan) {
+  if (plan.strip && (!plan.strip->fits(plan.product) || plan.strip->floats() > INT32_MAX))
+    return INFINITY;
+  return Slabs::setup_cycles(plan.weight) + plan.split().cycles();
+}
+
 }  // namespace
 
 double tiled_cycles(const Product& product, const Convolution& convolution) {
   const Weight& weight = product.weight;
-  const bool depthwise = convolution.channels == 1 && weight.rows == convolution.groups;
-  if ((convolution.groups > 1 && !depthwise) || weight.unit_columns > kMostUnitColumns)
-    return INFINITY;
+  if (weight.unit_columns > kMostUnitColumns) return INFINITY;
   const Plan plan(product, convolution);
-  if (plan.strip && (!plan.strip->fits(product) || plan.strip->floats() > INT32_MAX))
-    return INFINITY;
-  return Slabs::setup_cycles(weight) + plan.split().cycles();
+  if (plan.kind == Kind::grouped && !Groups::serve(weight, convolution)) return INFINITY;
+  const double staged = staged_cycles(plan);
+  return plan.kind == Kind::depthwise ? std::min(staged, depthwise_cycles(product, convolution))
+                                      : staged;
 }
 
 void multiply_tiled(Context& context, const Product& product, const Convolution& convolution) {
   const Plan plan(product, convolution);
+  if (plan.kind == Kind::depthwise && depthwise_cycles(product, convolution) < staged_cycles(plan))
+    return multiply_depthwise(context, product, convolution);
   Tiled(context, plan).run(context);
 }
 

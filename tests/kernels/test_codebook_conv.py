@@ -120,6 +120,7 @@ def test_any_shape(device, channels, rows, kernel, stride, padding, size, weight
         (320, 400, (2, 9, 11), {"groups": 10}),
         (150, 150, (2, 19, 23), {"groups": 150, "kernel": (9, 11), "padding": 4}),
         (33, 40, (70, 1, 1), {}),
+        (20, 24, (2, 31, 26), {"dilation": (2, 3), "padding": (1, 4)}),
         (512, 100, (3, 7, 7), {"kernel": (1, 1), "padding": 0}),
         (16, 4200, (1, 7, 7), {"kernel": (1, 1), "padding": 0}),
     ],
@@ -130,6 +131,36 @@ def test_many_strips_blocks_and_threads(
 ):
     conv = Conv(device, channels, rows, weight=(6, 64), **options)
     conv.check(conv.input(*size, layout), path)
+
+
+@each_layout
+@pytest.mark.parametrize(
+    ("channels", "rows"), [(1, 2), (2, 2), (3, 3), (4, 4), (2, 7), (8, 8), (5, 16), (3, 48)]
+)
+def test_small_groups(natively, channels, rows, layout):
+    conv = Conv("cpu", 19 * channels, 19 * rows, weight=(2, 64, DTYPES[rows % 3]), groups=19)
+    conv.check(conv.input(2, 9, 11, layout), "tiled")
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"stride": 2}, {"dilation": (3, 2), "padding": (7, 5)}, {"kernel": (1, 4), "padding": 0}],
+    ids=str,
+)
+def test_large_depthwise(natively, six_threads, options, dtype):
+    conv = Conv("cpu", 83, 83, weight=(2, 64, dtype), groups=83, **options)
+    conv.check(conv.input(2, 20, 101, torch.channels_last), "tiled")
+
+
+@each_layout
+@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dilation", [2, (1, 3), 5], ids=str)
+def test_dilated_winograd_beside_an_outlier(natively, dilation, dtype, layout):
+    conv = Conv("cpu", 9, 20, weight=(9, 64, dtype), dilation=dilation, padding=3)
+    input = conv.input(2, 17, 22, layout)
+    input[1, 2, 8, 3] = 1000
+    conv.check(input, "winograd")
 
 
 @pytest.mark.parametrize(("block", "centroids"), [(9, 256), (18, 100), (9, 16), (27, 300)])

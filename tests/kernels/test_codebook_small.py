@@ -26,6 +26,15 @@ def test_every_format_and_number_of_vectors(path, block, centroids):
         check(layer, layer.input(3), path)
 
 
+@pytest.mark.parametrize(("block", "centroids"), [*FORMATS, (1, 32), (1, 200), (1, 600), (2, 30)])
+def test_dot_products_of_one_sample_with_damaged_codes(block, centroids):
+    for rows, columns in (1, 1), (2, 4099), (7, 530), (10, 2048), (15, 37), (75, 1111):
+        layer = make_layer("cpu", rows, columns, block, centroids, DTYPES[rows % 3])
+        layer.codes.view(torch.uint8).random_()
+        layer.indices = unpack_codes(layer.codes, centroids, *layer.indices.shape)
+        check(layer, unaligned(layer.input(1)), "narrow")
+
+
 @each_path
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("rows", [5, 16, 23, 48, 64])
@@ -37,7 +46,13 @@ def test_every_tile(path, dtype, rows):
 
 @pytest.mark.parametrize(
     ("path", "rows", "samples"),
-    [("tiled", 1000, 2), ("tiled", 70, 500), ("narrow", 31, 1), ("narrow", 11, 203)],
+    [
+        ("tiled", 1000, 2),
+        ("tiled", 70, 500),
+        ("narrow", 31, 1),
+        ("narrow", 11, 203),
+        ("narrow", 150, 3),
+    ],
 )
 def test_work_shared_between_threads(six_threads, path, rows, samples):
     layer = make_layer("cpu", rows, 4001, 1, 64)

@@ -5,6 +5,7 @@ import torch
 from codebooks import assert_near, make_layer
 
 from compresslib.ops import pack_codes, unpack_codes
+from compresslib.ops._backends import CPU_TIER
 
 pytestmark = pytest.mark.usefixtures("natively")
 
@@ -33,7 +34,8 @@ def test_every_possible_unit(centroids):
     layer = make_layer("cpu", 200, 40, 1, centroids)
     layer.codes.view(torch.uint8).random_(256)
     layer.indices = unpack_codes(layer.codes, centroids, 200, 40)
-    check(layer, layer.input(1), served=True)
+    # Without fused multiply-adds, tables of floats round a block of 1 just as the fused path does.
+    check(layer, layer.input(1), served=CPU_TIER != "baseline" or centroids <= 64)
 
 
 @pytest.mark.parametrize("centroids", [16, 64, 256, 512])
