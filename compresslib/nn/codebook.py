@@ -9,6 +9,7 @@ from torch.nn import functional as F
 
 from .. import ops
 from ..ops._codebook_layout import zero_codes
+from ..ops._direct import plainly_starts_with_zero
 from ..ops.codebook import convolve, try_linear
 from ..quantize.methods import CODEBOOK_DTYPE, PQ, SCALE_DTYPE
 from .layer import Coding, CompressedLayer, Conv2dShell, LinearShell, groups_of
@@ -112,7 +113,9 @@ class CodebookLayer(CompressedLayer):
         """Codes, codewords, scales and bias, without the slow `Module.__getattr__`."""
         parameters = self._parameters
         try:
-            codewords = self.codewords if self.pruned else parameters["codebook"]
+            codewords: Any = parameters["codebook"]
+            if self.pruned and not plainly_starts_with_zero(codewords):
+                codewords = self.codewords
             return self._buffers["codes"], codewords, parameters["scales"], parameters["bias"]
         except KeyError:  # moved, as by pruning or a parametrization
             return self.codes, self.codewords, self.scales, self.bias

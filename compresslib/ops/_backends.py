@@ -27,7 +27,7 @@ def _choose_tier() -> str:
 
 
 def _direct_functions(library: Path) -> dict[str, Callable[..., Any]]:
-    """Those of csrc/ops/direct.h: none before torch 2.14, or on a free-threaded Python."""
+    """Those of csrc/ops/direct.h: no ops before torch 2.16, or on a free-threaded Python."""
     with contextlib.suppress(ImportError):
         if spec := importlib.util.spec_from_file_location(f"{__package__}.direct", library):
             return vars(importlib.util.module_from_spec(spec))

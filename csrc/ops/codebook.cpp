@@ -126,6 +126,17 @@ Tensor conv2d_op(Tensor input, Tensor codes, Tensor codebook, Tensor scales,
   return torch::stable::copy_(output, result);
 }
 
+#ifndef COMPRESSLIB_CUDA
+// Throws unless the first value is zero. Python takes several times as long to find that out.
+Tensor require_leading_zero(Tensor values) {
+  STD_TORCH_CHECK(values.numel(), "no value to read");
+  const auto* bytes = static_cast<const char*>(values.data_ptr());
+  STD_TORCH_CHECK(std::count(bytes, bytes + values.element_size(), 0) == int(values.element_size()),
+                  "the first value is not zero");
+  return values;
+}
+#endif
+
 }  // namespace
 
 COMPRESSLIB_KERNELS(library) {
@@ -135,6 +146,9 @@ COMPRESSLIB_KERNELS(library) {
   library.impl("codebook_conv2d", TORCH_BOX(&conv2d_op));
   direct::offer<&linear_op>("codebook_linear");
   direct::offer<&conv2d_op>("codebook_conv2d");
+#ifndef COMPRESSLIB_CUDA
+  direct::offer<&require_leading_zero>("require_leading_zero");
+#endif
 }
 
 }  // namespace compresslib::codebook

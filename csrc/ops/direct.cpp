@@ -1,18 +1,21 @@
 // The Python module of the functions that direct.h makes.
 #include "ops/direct.h"
 
-// In the stable ABI from torch 2.14. Before that they are null, and the module stays empty.
+// All in the stable ABI from torch 2.16. Before that one is null, and the module offers no op.
 extern "C" {
 [[gnu::weak, gnu::visibility("default")]] AOTITorchError torch_tensor_from_pyobject(
     void* object, AtenTensorHandle* tensor);
 [[gnu::weak, gnu::visibility("default")]] AOTITorchError torch_tensor_to_pyobject(
     AtenTensorHandle tensor, void* type, void** object);
+[[gnu::weak, gnu::visibility("default")]] AOTITorchError torch_is_neg(AtenTensorHandle tensor,
+                                                                      bool* negated);
 }
 
 namespace compresslib::direct {
 namespace {
 
 PyObject *tensor_type, *parameter_type, *float32, *float16, *bfloat16, *requires_grad;
+PyObject* watchers;  // a tuple of functions, or null until `watch` is called
 
 std::vector<PyMethodDef>& functions() {
   static std::vector<PyMethodDef> all;
@@ -40,7 +43,24 @@ bool needs_gradient(PyObject* tensor) {
   return flag != Py_False;
 }
 
+PyObject* watch(PyObject*, PyObject* questions) {
+  Py_XDECREF(watchers);
+  watchers = Py_NewRef(questions);
+  Py_RETURN_NONE;
+}
+
 }  // namespace
+
+bool is_watched() {
+  if (!watchers) return true;
+  for (Py_ssize_t i = 0; i < Py_SIZE(watchers); ++i) {
+    PyObject* answer = PyObject_CallNoArgs(PyTuple_GetItem(watchers, i));
+    const bool watched = !answer || PyObject_IsTrue(answer);
+    Py_XDECREF(answer);
+    if (watched) return PyErr_Clear(), true;
+  }
+  return false;
+}
 
 bool read(PyObject* object, std::optional<Tensor>& tensor) {
   const auto* type = reinterpret_cast<PyObject*>(Py_TYPE(object));
@@ -50,8 +70,10 @@ bool read(PyObject* object, std::optional<Tensor>& tensor) {
     return false;
   tensor.emplace(handle);
   int32_t layout;
+  bool negated;
   // Torch's lazy zeros have no data.
-  return !aoti_torch_get_layout(handle, &layout) && layout == aoti_torch_layout_strided() &&
+  return tensor->is_cpu() && !torch_is_neg(handle, &negated) && !negated &&
+         !aoti_torch_get_layout(handle, &layout) && layout == aoti_torch_layout_strided() &&
          tensor->scalar_type() != ScalarType::Double && tensor->data_ptr();
 }
 
@@ -104,7 +126,9 @@ void add(const char* name, Function function) {
 
 PyMODINIT_FUNC PyInit_direct() {
   if (!find_in_torch()) return nullptr;
-  if (!torch_tensor_from_pyobject || !torch_tensor_to_pyobject) functions().clear();
+  if (!torch_tensor_from_pyobject || !torch_tensor_to_pyobject || !torch_is_neg)
+    functions().clear();
+  functions().push_back({"watch", watch, METH_VARARGS});
   functions().push_back({});
   static PyModuleDef module{PyModuleDef_HEAD_INIT, "direct", nullptr, -1, functions().data()};
   return PyModule_Create(&module);

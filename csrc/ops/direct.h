@@ -20,6 +20,9 @@ bool read(PyObject*, std::optional<bool>&);
 bool read(PyObject*, std::optional<ScalarType>&);
 bool read(PyObject*, std::optional<std::vector<int64_t>>&);
 
+// Whether the dispatcher has something to do or someone to tell.
+bool is_watched();
+
 PyObject* wrap(const Tensor&);
 
 using Function = PyObject* (*)(PyObject*, PyObject* const*, Py_ssize_t);
@@ -30,7 +33,8 @@ template <class... Parameters>
 PyObject* call(Tensor (*op)(Parameters...), PyObject* const* objects, Py_ssize_t count) {
   std::optional<Tensor> output;
   const auto run = [&](auto&&... arguments) {
-    if (count != sizeof...(arguments) || !(read(*objects++, arguments) && ...)) return;
+    if (count != sizeof...(arguments) || is_watched() || !(read(*objects++, arguments) && ...))
+      return;
     const std::unique_ptr<PyThreadState, void (*)(PyThreadState*)> unlocked(PyEval_SaveThread(),
                                                                             PyEval_RestoreThread);
     // Copies, since letting go of a tensor that Python also holds takes the lock again.

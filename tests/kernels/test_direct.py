@@ -33,7 +33,7 @@ def input():
 
 def test_plain_inference_is_direct_and_keeps_no_references(name, layer, input, monkeypatch):
     if name not in DIRECT_FUNCTIONS:
-        pytest.skip("needs torch 2.14 and Python's headers")
+        pytest.skip("needs torch 2.16 and Python's headers")
     function, outputs = DIRECT_FUNCTIONS[name], []
     monkeypatch.setitem(DIRECT_FUNCTIONS, name, lambda *args: outputs.append(function(*args)))
     references = sys.getrefcount(input), input._use_count()
@@ -88,6 +88,11 @@ def test_any_tensor_that_needs_a_gradient_gets_one(layer, input, learner):
 def test_lazy_tensors_are_resolved(layer, input):
     assert torch.equal(layer(input._neg_view()), layer(-input))
     assert torch.equal(layer(torch._efficientzerotensor(input.shape)), layer(0 * input))
+
+
+def test_autocast_is_followed(layer, input):
+    with torch.autocast("cpu", torch.bfloat16):
+        assert layer(input).dtype == torch.bfloat16
 
 
 def test_a_pruned_parameter_is_found(layer, input):

@@ -104,3 +104,16 @@ def test_an_exported_graph_takes_other_sizes_and_strides(layout):
         torch.testing.assert_close(exported(inputs), model(inputs), rtol=1e-4, atol=1e-4)
     with torch.autocast("cpu"):
         torch.testing.assert_close(exported(inputs), model(inputs))
+
+
+@torch.no_grad()
+def test_a_pruned_entry_is_read_as_zero_even_once_it_has_moved():
+    layer, input = CodebookLinear(9, 5, block=1, centroids=4), torch.randn(2, 9)
+    layer.codebook[0] = 0
+    layer.find_pruning()
+    expected = layer(input)
+    graphs = torch.compile(layer, backend="eager"), torch.export.export(layer, (input,)).module()
+    graphs[0](input)
+    for module in layer, *graphs:
+        module.codebook.data[0] = 3
+        torch.testing.assert_close(module(input), expected)
