@@ -1,7 +1,7 @@
 # Each back end (a CPU tier, CUDA, the CUDA emulator) is one shared library: the bindings in
 # csrc/ops linked with that back end's kernels. A process loads a single CPU tier, so the linker
 # never gets to merge an AVX-512 copy of an inline function into code for older processors.
-cmake_minimum_required(VERSION 3.25)
+cmake_minimum_required(VERSION 3.26)
 project(compresslib LANGUAGES CXX)
 
 set(COMPRESSLIB_CUDA AUTO CACHE STRING "Build the CUDA library: AUTO, ON or OFF")
@@ -115,6 +115,13 @@ if(BUILD_CUDA)
   target_compile_definitions(cuda_bindings PRIVATE COMPRESSLIB_CUDA USE_CUDA)
   add_backend(cuda cuda_bindings ${CUDA_KERNELS})
   target_link_libraries(cuda PRIVATE torch_cuda)
+  # Hopper's warpgroup instructions need its own target, whose code no later card can run.
+  set(targets ${CMAKE_CUDA_ARCHITECTURES})
+  list(TRANSFORM targets REPLACE "^90$" "90-virtual;90a-real")
+  list(TRANSFORM targets REPLACE "^90-real$" "90a-real")
+  set_target_properties(cuda PROPERTIES CUDA_ARCHITECTURES "${targets}")
+  list(FILTER targets INCLUDE REGEX "^90a")
+  target_compile_definitions(cuda PRIVATE COMPRESSLIB_SM90A=$<BOOL:${targets}>)
   target_compile_options(cuda PRIVATE --threads=0 --expt-relaxed-constexpr
     $<$<BOOL:${COMPRESSLIB_STRICT}>:-Werror=all-warnings -Xptxas=--warn-on-spills>)
   set_target_properties(cuda PROPERTIES LINKER_LANGUAGE CUDA)

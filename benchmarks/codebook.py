@@ -18,7 +18,7 @@ from torch.nn import functional as F
 
 import compresslib as cl
 from compresslib.nn import CodebookConv2d, CodebookLinear
-from compresslib.ops import codebook_decode, codebook_gradient
+from compresslib.ops import codebook_decode, codebook_gradient, codebook_linear
 
 COPIES_BYTES = 150e6
 MOST_COPIES = 40
@@ -141,6 +141,10 @@ def linear(
         CodebookLinear, *shape[::-1], block=block, centroids=centroids, dtype=dtype
     )
     entrants = {OURS: of_module(layer), "dense": of_module(cl.decompress(layer)), **(peers or {})}
+    if layer.codes.is_cuda and dtype != torch.float32:
+        weight = layer.codes, layer.codebook, layer.scales
+        tiled = partial(codebook_linear, path="tiled")
+        entrants["path=tiled"] = Entrant(tiled, layer.weight, layer.method.rate, *weight)
     for batch in batches:
         input = torch.randn(batch, shape[1])
         calls = {name: entrant.checked_calls(input) for name, entrant in entrants.items()}

@@ -122,7 +122,9 @@ def main():
     folder = arguments.output.resolve()
     folder.mkdir(parents=True, exist_ok=True)
 
-    steps, results = build(folder, "native" if on_gpu else "90-real"), {}
+    # Not "native", which would leave out Hopper's own instructions.
+    major, minor = torch.cuda.get_device_capability() if on_gpu else (9, 0)
+    steps, results = build(folder, f"{major}{minor}-real"), {}
     if all(done["status"] == "passed" for done in steps):
         steps += checks(folder, on_gpu)
         timed, results = benchmarks(folder, "cuda" if on_gpu else "cpu")

@@ -19,16 +19,6 @@ constexpr int64_t word_index(int64_t row, int64_t word, int64_t words) {
 // The lowest `count` bits, or all 32.
 constexpr uint32_t low_bits(int count) { return count < kWordBits ? ~(~0u << count) : ~0u; }
 
-struct Input {
-  const void* data;
-  Dtype dtype;
-};
-
-struct Output {
-  void* data;
-  Dtype dtype;
-};
-
 // Bits past the last column or output may hold anything.
 struct Weight {
   const uint32_t* bits;

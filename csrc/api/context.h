@@ -10,6 +10,16 @@ enum class Dtype { float32, float16, bfloat16 };
 
 constexpr int64_t size_of(Dtype dtype) { return dtype == Dtype::float32 ? 4 : 2; }
 
+struct Input {
+  const void* data;
+  Dtype dtype;
+};
+
+struct Output {
+  void* data;
+  Dtype dtype;
+};
+
 constexpr int64_t ceil_div(int64_t value, int64_t step) { return (value + step - 1) / step; }
 constexpr int64_t round_up(int64_t value, int64_t step) { return ceil_div(value, step) * step; }
 

@@ -31,7 +31,7 @@ __global__ __launch_bounds__(kFewThreads, 1) void few_rows_kernel(const T* input
   prefetch_weights(weight, first_output, kFewOutputs);
   take_turn();
   load_batch(slice);
-  const Affine affine(weight, first_output + threadIdx.x % kFewOutputs);
+  const Affine affine = affine_of(weight, first_output + threadIdx.x % kFewOutputs);
   if (threadIdx.x < sizeof(shared) / sizeof(int)) shared_memory<int>()[threadIdx.x] = 0;
   __syncthreads();
 
@@ -131,7 +131,7 @@ __global__ __launch_bounds__(kDirectThreads) void direct_kernel(const T* input,
       }
     }
   }
-  store(output, image * area * outputs + index, Affine(weight, own_output)(dot));
+  store(output, image * area * outputs + index, affine_of(weight, own_output)(dot));
 }
 
 using LargeTile = Tile<4, 2, 2, 16, 3, 2>;

@@ -121,7 +121,7 @@ __global__ __launch_bounds__(Warps* kWarp) void tensor_kernel(Activations input,
   load_octets(step, 0);
   load_octets(step, 1);
   const int column = threadIdx.x & (block_outputs - 1);
-  const Affine affine(weight, first_output + column);
+  const Affine affine = affine_of(weight, first_output + column);
 
   float sums[4][Tiles][4] = {};
   for (; step < input.steps; step += slices) {
@@ -238,7 +238,7 @@ __global__ __launch_bounds__(kPlainThreads) void plain_kernel(const T* input, We
   __syncthreads();
   if (threadIdx.x >= kPanel || own_output >= weight.outputs) return;
   for (int slice = 1; slice < kPlainSlices; ++slice) sum += partial[slice * kPanel + threadIdx.x];
-  output[row * weight.outputs + own_output] = T(Affine(weight, own_output)(sum));
+  output[row * weight.outputs + own_output] = T(affine_of(weight, own_output)(sum));
 }
 
 }  // namespace

@@ -163,7 +163,7 @@ __global__ __launch_bounds__(kThreads) void unpack_kernel(Weight weight, T* dens
     bits[own_word * (kPanel + 1) + own_row] =
         weight.bits[word_index(first_row + own_row, first_word + own_word, weight.words())];
   }
-  if (own_word == 0) scales[own_row] = T(Affine(weight, first_row + own_row).scale());
+  if (own_word == 0) scales[own_row] = T(affine_of(weight, first_row + own_row).scale());
   __syncthreads();
 
   constexpr int kRuns = kUnpackWords * kWordBits / Run;

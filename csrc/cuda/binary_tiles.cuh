@@ -335,7 +335,7 @@ __global__ __launch_bounds__(Tile::kThreads, ptx::has_native_bit_mma()
   for (int stage = 0; stage < Tile::kStages - 1; ++stage) load(stage * Tile::kWords, stage);
 
   for (int i = threadIdx.x; i < Tile::kOutputs; i += Tile::kThreads) {
-    const Affine affine(weight, first_output + i);
+    const Affine affine = affine_of(weight, first_output + i);
     if (!Gather && first_output + i < weight.outputs) {
       shared.sign_sums[i] = operands.sign_sums[first_output + i];
     }

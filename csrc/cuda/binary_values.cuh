@@ -2,56 +2,13 @@
 #pragma once
 
 #include "api/binary.h"
-#include "cuda/elements.cuh"
-#include "cuda/ptx.cuh"
+#include "cuda/outputs.cuh"
 
 namespace compresslib::binary {
 
-// with_element for device code, where it saves compiling a whole kernel for each type.
-template <class Body>
-__device__ __forceinline__ void for_element(Dtype dtype, const Body& body) {
-  if (dtype == Dtype::float16) return body(__half{});
-  if (dtype == Dtype::bfloat16) return body(__nv_bfloat16{});
-  body(float{});
+__device__ inline Affine affine_of(const Weight& weight, int output) {
+  return {weight.scale, weight.bias, weight.outputs, output};
 }
-
-__device__ inline void store(Output output, int64_t index, float value) {
-  for_element(output.dtype, [&]<class T>(T) { static_cast<T*>(output.data)[index] = T(value); });
-}
-
-// An output's scale and bias. They become floats only when asked for, so that nothing waits for
-// the loads until then.
-class Affine {
- public:
-  __device__ Affine(const Weight& weight, int output)
-      : scale_(fetch(weight.scale, output, output < weight.outputs)),
-        bias_(fetch(weight.bias, output, output < weight.outputs && weight.bias.data)) {}
-
-  __device__ float scale() const { return to_float(scale_); }
-  __device__ float bias() const { return to_float(bias_); }
-  __device__ float operator()(float sum) const { return fmaf(sum, scale(), bias()); }
-
- private:
-  struct Raw {
-    uint32_t bits;
-    Dtype dtype;
-  };
-
-  __device__ static Raw fetch(Input input, int index, bool present) {
-    Raw raw{0, input.dtype};
-    const bool wide = input.dtype == Dtype::float32;
-    if (present && wide) raw.bits = static_cast<const uint32_t*>(input.data)[index];
-    if (present && !wide) raw.bits = static_cast<const uint16_t*>(input.data)[index];
-    return raw;
-  }
-
-  __device__ static float to_float(Raw raw) {
-    if (raw.dtype == Dtype::float16) return __ushort_as_half(raw.bits);
-    return __uint_as_float(raw.dtype == Dtype::bfloat16 ? raw.bits << 16 : raw.bits);
-  }
-
-  Raw scale_, bias_;
-};
 
 // Asks for all the bits of some outputs, which lie together. Safe before take_turn.
 __device__ inline void prefetch_weights(const Weight& weight, int first_output, int outputs) {
@@ -81,13 +38,6 @@ class FourOutputs {
   int last_;
 };
 
-// A kernel that starts early calls this before it touches global memory. It must not use __ldg,
-// which the compiler may move above the wait.
-__device__ inline void take_turn() {
-  ptx::admit_next_kernel();
-  ptx::await_earlier_kernels();
-}
-
 // The values behind one byte of signs.
 template <class T>
 union alignas(16) Octet {
@@ -97,7 +47,7 @@ union alignas(16) Octet {
 
 // Whether rows of this length consist of whole, aligned octets.
 inline bool in_octets(const void* data, int64_t columns) {
-  return reinterpret_cast<uintptr_t>(data) % 16 == 0 && columns % 8 == 0;
+  return is_aligned(data, 16) && columns % 8 == 0;
 }
 
 // Zeros past the first `count` values. `Whole` promises what in_octets checks, and a stride of 1.

@@ -5,7 +5,6 @@ namespace compresslib::codebook {
 namespace {
 
 constexpr int kDecodeThreads = kWarp * kTileRows / Band::kRows;
-constexpr int kAddThreads = 64;
 
 // A thread writes `Width` columns of a band and a warp writes adjacent columns, so the
 // transposition of the codes needs no shared memory. The codebook is read through L1.
@@ -54,50 +53,11 @@ void decode_widest(Context& context, const Weight& weight, int taps, Element* de
          weight, chunks, taps, dense);
 }
 
-template <class Element>
-__global__ __launch_bounds__(kAddThreads) void add_splits_kernel(Product product, const float* sums,
-                                                                 int splits) {
-  constexpr int kInFlight = 16;
-  const int64_t padded_rows = product.weight.tiles() * kTileRows;
-  const int64_t index = int64_t{blockIdx.x} * kAddThreads + threadIdx.x;
-  const int64_t sample = index / padded_rows, row = index % padded_rows;
-  ptx::admit_next_kernel();
-  ptx::await_earlier_kernels();
-  if (row >= product.weight.rows) return;
-  float sum = 0;
-  for (int first = 0; first < splits; first += kInFlight) {
-    float terms[kInFlight];
-#pragma unroll
-    for (int i = 0; i < kInFlight; ++i) {
-      terms[i] = first + i < splits ? sums[(first + i) * product.batch * padded_rows + index] : 0;
-    }
-#pragma unroll
-    for (float term : terms) sum += term;
-  }
-  write_output<Element>(product, sample, row, sum);
-}
-
 }  // namespace
 
 void decode(Context& context, const Weight& weight, int taps, void* dense) {
   with_element(weight.dtype, [&]<class Element>(Element) {
     decode_widest<Element, 4>(context, weight, taps, static_cast<Element*>(dense));
-  });
-}
-
-float* split_sums_for(Context& context, const Product& product, int splits) {
-  return context.scratch<float>(splits * product.batch * product.weight.tiles() * kTileRows);
-}
-
-double add_splits_cycles(const Card& card, const Product& product, int splits) {
-  return kLaunchCycles + 0.5 * splits * product.batch * product.weight.rows / card.multiprocessors;
-}
-
-void add_splits(Context& context, const Product& product, const float* sums, int splits) {
-  const int64_t blocks = product.batch * product.weight.tiles() * (kTileRows / kAddThreads);
-  with_element(product.weight.dtype, [&]<class Element>(Element) {
-    launch(context, add_splits_kernel<Element>, {dim3(blocks), kAddThreads, 0, true}, product, sums,
-           splits);
   });
 }
 
@@ -112,12 +72,17 @@ double library_cycles(const Card& card, const Product& product, bool convolution
 }
 
 Path quickest_path(const Card& card, const Product& product, Path path, double by_library) {
-  const auto allowed = [&](Path other) { return path == Path::fastest || path == other; };
-  const double table = allowed(Path::table) ? table_cycles(card, product) : INFINITY;
-  const double fused = allowed(Path::fused) ? fused_cycles(card, product) : INFINITY;
-  const double library = allowed(Path::library) ? by_library : INFINITY;
-  if (std::min(table, fused) >= library) return Path::library;
-  return table < fused ? Path::table : Path::fused;
+  std::pair best{Path::library, path == Path::fastest ? by_library : INFINITY};
+  const auto consider = [&](Path other, double (*estimate)(const Card&, const Product&)) {
+    const double cycles =
+        path == Path::fastest || path == other ? estimate(card, product) : INFINITY;
+    if (cycles < best.second) best = {other, cycles};
+  };
+  consider(Path::table, table_cycles);
+  consider(Path::fused, fused_cycles);
+  // Only on request, until it has been seen to work on a card.
+  if (path == Path::tiled) consider(Path::tiled, tiled_cycles);
+  return best.first;
 }
 
 Path choose_path(Context& context, const Product& product, Path path) {
@@ -125,7 +90,9 @@ Path choose_path(Context& context, const Product& product, Path path) {
 }
 
 void multiply(Context& context, const Product& product, Path path) {
-  path == Path::table ? multiply_by_table(context, product) : multiply_fused(context, product);
+  if (path == Path::table) return multiply_by_table(context, product);
+  if (path == Path::tiled) return multiply_tiled(context, product);
+  multiply_fused(context, product);
 }
 
 }  // namespace compresslib::codebook

@@ -5,23 +5,9 @@
 #include <utility>
 
 #include "api/codebook.h"
-#include "cuda/elements.cuh"
-#include "cuda/ptx.cuh"
+#include "cuda/outputs.cuh"
 
 namespace compresslib::codebook {
-
-// Values that move in one load or store.
-template <class T, int Count>
-struct alignas(sizeof(T) * Count < 16 ? sizeof(T) * Count : 16) Pack {
-  T values[Count];
-
-  __device__ T& operator[](int index) { return values[index]; }
-  __device__ const T& operator[](int index) const { return values[index]; }
-};
-
-inline bool is_aligned(const void* pointer, int bytes) {
-  return reinterpret_cast<uintptr_t>(pointer) % bytes == 0;
-}
 
 // Division by a multiplication and a shift, exact for numbers under 2^31.
 class Divider {
@@ -78,21 +64,16 @@ class Band {
   int centroids_[kRows];
 };
 
-template <class Element>
-__device__ void write_output(const Product& product, int64_t sample, int64_t row, float sum) {
-  const float scale = static_cast<const Element*>(product.weight.scales)[row];
-  const float bias = product.bias ? float(static_cast<const Element*>(product.bias)[row]) : 0.f;
-  static_cast<Element*>(product.output)[sample * product.weight.rows + row] = sum * scale + bias;
+static_assert(Outputs::kPadding == kTileRows);
+
+constexpr Outputs outputs_of(const Product& product) {
+  const Weight& weight = product.weight;
+  return {{product.output, weight.dtype},
+          product.batch,
+          weight.rows,
+          {weight.scales, weight.dtype},
+          {product.bias, weight.dtype}};
 }
-
-// Paths and plans are chosen by estimates of their time, in cycles of an H100's multiprocessor.
-// An estimate is infinite where the path cannot serve the product.
-constexpr double kLaunchCycles = 2500;
-
-// Room for the sums of a product whose columns are split: (splits, batch, whole tiles of rows).
-float* split_sums_for(Context&, const Product&, int splits);
-double add_splits_cycles(const Card&, const Product&, int splits);
-void add_splits(Context&, const Product&, const float* sums, int splits);
 
 double library_cycles(const Card&, const Product&, bool convolution);
 
@@ -104,5 +85,8 @@ void multiply_by_table(Context&, const Product&);
 
 double fused_cycles(const Card&, const Product&);
 void multiply_fused(Context&, const Product&);
+
+double tiled_cycles(const Card&, const Product&);
+void multiply_tiled(Context&, const Product&);
 
 }  // namespace compresslib::codebook

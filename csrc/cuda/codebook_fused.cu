@@ -48,7 +48,7 @@ double cycles_of(const Card& card, const Product& product, const Plan& plan) {
   const int64_t waves = ceil_div(int64_t{grid.x} * grid.y * grid.z, card.multiprocessors);
   return waves * (step * plan.split_steps * plan.block_tiles + ends) +
          (plan.direct ? 0 : kLaunchCycles / 2) +
-         (plan.splits > 1 ? add_splits_cycles(card, product, plan.splits) : 0);
+         (plan.splits > 1 ? add_splits_cycles(card, outputs_of(product), plan.splits) : 0);
 }
 
 // The plan with the fewest cycles; they are infinite if there is none.
@@ -110,7 +110,8 @@ void multiply_fused(Context& context, const Product& product) {
   const int64_t sums_bytes = threads / kWarp * kGroupSamples * kTileRows * sizeof(float);
   const Geometry geometry{grid_of(product, plan), threads, std::max(plan.table_bytes(), sums_bytes),
                           true};
-  float* split_sums = plan.splits > 1 ? split_sums_for(context, product, plan.splits) : nullptr;
+  float* split_sums =
+      plan.splits > 1 ? split_sums_for(context, outputs_of(product), plan.splits) : nullptr;
   with_element(weight.dtype, [&]<class Element>(Element) {
     Fragment* arranged = nullptr;
     if (!plan.direct) {
@@ -124,7 +125,7 @@ void multiply_fused(Context& context, const Product& product) {
         weight.wide() ? kernel_for<Element, uint16_t>(plan) : kernel_for<Element, uint8_t>(plan);
     launch(context, kernel, geometry, product, plan, arranged, split_sums);
   });
-  if (split_sums) add_splits(context, product, split_sums, plan.splits);
+  if (split_sums) add_splits(context, outputs_of(product), split_sums, plan.splits);
 }
 
 }  // namespace compresslib::codebook

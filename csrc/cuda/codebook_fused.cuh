@@ -327,11 +327,11 @@ __device__ void finish_group(const Product& product, const Plan& plan, int first
     }
     const int64_t row = (int64_t{blockIdx.x} * plan.block_tiles + tile) * kTileRows + within;
     if (row >= weight.rows) continue;
+    const Outputs outputs = outputs_of(product);
     if (split_sums) {
-      split_sums[(blockIdx.z * product.batch + first_sample + sample) * weight.tiles() * kTileRows +
-                 row] = sum;
+      split_sums[outputs.split_offset(blockIdx.z, first_sample + sample, row)] = sum;
     } else {
-      write_output<Element>(product, first_sample + sample, row, sum);
+      store(outputs.values, (first_sample + sample) * weight.rows + row, outputs.affine(row)(sum));
     }
   }
 }

@@ -198,18 +198,18 @@ double table_cycles(const Card& card, const Product& product) {
       ceil_div(int64_t{plan.grid.x} * plan.grid.y * plan.grid.z, card.multiprocessors);
   const double slice = 300 + 120. * weight.unit_columns + 100. * plan.tiles;
   return waves * (kLaunchCycles + plan.slices * slice) +
-         add_splits_cycles(card, product, plan.grid.x);
+         add_splits_cycles(card, outputs_of(product), plan.grid.x);
 }
 
 void multiply_by_table(Context& context, const Product& product) {
   const Weight& weight = product.weight;
   const Plan plan = plan_product(card(context), product);
-  float* sums = split_sums_for(context, product, plan.grid.x);
+  float* sums = split_sums_for(context, outputs_of(product), plan.grid.x);
   const Geometry geometry{plan.grid, kThreads, shared_bytes(weight, plan.slices), true};
   with_element(weight.dtype, [&]<class Element>(Element) {
     launch(context, table_kernel<Element>, geometry, product, plan, sums);
   });
-  add_splits(context, product, sums, plan.grid.x);
+  add_splits(context, outputs_of(product), sums, plan.grid.x);
 }
 
 }  // namespace compresslib::codebook

@@ -1,4 +1,4 @@
-// The three floating types, and reductions across a warp.
+// The three floating types, vectors of them, and reductions across a warp.
 #pragma once
 
 #include "cuda/runtime.cuh"
@@ -11,6 +11,19 @@ void with_element(Dtype dtype, const Body& body) {
   if (dtype == Dtype::float16) return body(__half{});
   if (dtype == Dtype::bfloat16) return body(__nv_bfloat16{});
   body(float{});
+}
+
+// Values that move in one load or store.
+template <class T, int Count>
+struct alignas(sizeof(T) * Count < 16 ? sizeof(T) * Count : 16) Pack {
+  T values[Count];
+
+  __device__ T& operator[](int index) { return values[index]; }
+  __device__ const T& operator[](int index) const { return values[index]; }
+};
+
+inline bool is_aligned(const void* pointer, int bytes) {
+  return reinterpret_cast<uintptr_t>(pointer) % bytes == 0;
 }
 
 // Within each run of `lanes` lanes, a power of two. The whole warp must call it.

@@ -14,6 +14,20 @@ struct Card {
   int architecture;  // of the code that runs on it: 90 for sm_90
   int multiprocessors;
   int shared_bytes;  // the most that one block may have
+  bool warpgroups;   // that code is for sm_90a
+};
+
+// The size of a three-dimensional array of bytes, or of a part of one.
+struct Box {
+  int bytes, lines, slabs;
+
+  constexpr int size() const { return bytes * lines * slabs; }
+};
+
+// Contiguous, with lines that start at multiples of 16 bytes.
+struct Array {
+  const void* data;
+  Box extent;
 };
 
 struct Geometry {

@@ -157,4 +157,115 @@ __device__ inline void mma_and_popcount(int (&c)[4], const uint32_t (&a)[4],
 
 #undef COMPRESSLIB_MMA
 
+#ifdef __CUDA_ARCH_FEAT_SM90_ALL
+#define COMPRESSLIB_SM90A_ASM(...) asm volatile(__VA_ARGS__)
+__device__ constexpr bool has_warpgroups() { return true; }
+#else
+#define COMPRESSLIB_SM90A_ASM(...) __trap()
+__device__ constexpr bool has_warpgroups() { return false; }
+#endif
+
+// A barrier in shared memory. A phase ends after so many arrivals, once the expected bytes are in.
+__device__ inline void make_barrier(uint64_t& barrier, int arrivals) {
+  COMPRESSLIB_SM90A_ASM("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(shared_address(&barrier)),
+                        "r"(arrivals) : "memory");
+}
+
+// To the copy engine.
+__device__ inline void publish_barriers() {
+  COMPRESSLIB_SM90A_ASM("fence.proxy.async.shared::cta;" :: : "memory");
+}
+
+__device__ inline void arrive(uint64_t& barrier) {
+  COMPRESSLIB_SM90A_ASM(
+      "mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(shared_address(&barrier)) : "memory");
+}
+
+// Also arrives.
+__device__ inline void expect_bytes(uint64_t& barrier, int bytes) {
+  COMPRESSLIB_SM90A_ASM(
+      "mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(shared_address(&barrier)),
+      "r"(bytes) : "memory");
+}
+
+// Waits for the end of an even or an odd phase.
+__device__ inline void await_phase(uint64_t& barrier, int parity) {
+  COMPRESSLIB_SM90A_ASM(
+      "{ .reg .pred over; again: mbarrier.try_wait.parity.shared::cta.b64 over, [%0], %1;"
+      " @!over bra again; }" ::"r"(shared_address(&barrier)),
+      "r"(parity) : "memory");
+}
+
+// Starts a copy of the box with this corner, which is zero outside the array. Runs of 16 bytes are
+// swizzled: an address is xored, from bit 4 on and within its line, with its bits from 7 on.
+__device__ inline void copy_box(void* shared, const BoxMap& map, int byte, int line, int slab,
+                                uint64_t& barrier) {
+  COMPRESSLIB_SM90A_ASM(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      " [%0], [%1, {%2, %3, %4}], [%5];" ::"r"(shared_address(shared)),
+      "l"(&map), "r"(byte), "r"(line), "r"(slab), "r"(shared_address(&barrier)) : "memory");
+}
+
+__device__ inline void prefetch_box(const BoxMap& map, int byte, int line, int slab) {
+  COMPRESSLIB_SM90A_ASM(
+      "cp.async.bulk.prefetch.tensor.3d.L2.global [%0, {%1, %2, %3}];" ::"l"(&map), "r"(byte),
+      "r"(line), "r"(slab));
+}
+
+// After the registers of a series of products are written, and before its first.
+__device__ inline void begin_warpgroup_products() {
+  COMPRESSLIB_SM90A_ASM("wgmma.fence.sync.aligned;" :: : "memory");
+}
+
+__device__ inline void commit_warpgroup_products() {
+  COMPRESSLIB_SM90A_ASM("wgmma.commit_group.sync.aligned;" :: : "memory");
+}
+
+template <int Pending>
+__device__ inline void wait_warpgroup_products() {
+  COMPRESSLIB_SM90A_ASM("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
+}
+
+// Keeps the compiler from reading a sum before the wait for it.
+__device__ inline void pin(float& sum) { asm volatile("" : "+f"(sum)::"memory"); }
+
+// clang-format off
+#define COMPRESSLIB_4(i) "+f"(c[i]), "+f"(c[i + 1]), "+f"(c[i + 2]), "+f"(c[i + 3])
+#define COMPRESSLIB_16(i) COMPRESSLIB_4(i), COMPRESSLIB_4(i + 4), COMPRESSLIB_4(i + 8), COMPRESSLIB_4(i + 12)
+#define COMPRESSLIB_TO_16 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15"
+#define COMPRESSLIB_TO_32 COMPRESSLIB_TO_16 \
+  ", %16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define COMPRESSLIB_TO_64 COMPRESSLIB_TO_32 \
+  ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47" \
+  ", %48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define COMPRESSLIB_WGMMA(form, operands, ...) \
+  COMPRESSLIB_SM90A_ASM("wgmma.mma_async.sync.aligned." form " {" operands ", 1, 1, 1, 0;" \
+      : __VA_ARGS__ : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(descriptor))
+#define COMPRESSLIB_WGMMA_OF(types) \
+  if constexpr (Sums == 16) { \
+    COMPRESSLIB_WGMMA("m64n32k16.f32." types, COMPRESSLIB_TO_16 "}, {%16, %17, %18, %19}, %20", \
+                      COMPRESSLIB_16(0)); \
+  } else if constexpr (Sums == 32) { \
+    COMPRESSLIB_WGMMA("m64n64k16.f32." types, COMPRESSLIB_TO_32 "}, {%32, %33, %34, %35}, %36", \
+                      COMPRESSLIB_16(0), COMPRESSLIB_16(16)); \
+  } else { \
+    COMPRESSLIB_WGMMA("m64n128k16.f32." types, COMPRESSLIB_TO_64 "}, {%64, %65, %66, %67}, %68", \
+                      COMPRESSLIB_16(0), COMPRESSLIB_16(16), COMPRESSLIB_16(32), COMPRESSLIB_16(48)); \
+  }
+// clang-format on
+
+// Starts c += a b for a 64 x 16 by 16 x (32, 64 or 128) product, of which each of four warps has 16
+// rows, laid out as in a row of `mma`s. The columns of b are lines of 128 bytes as copy_box leaves
+// them, from shared address 16 `b` on.
+template <class Element, int Sums>
+__device__ inline void warpgroup_mma(float (&c)[Sums], const uint32_t (&a)[4], uint32_t b) {
+  constexpr uint64_t kSwizzled = uint64_t{1} << 62, kEightColumns = uint64_t{1024 / 16} << 32;
+  [[maybe_unused]] const uint64_t descriptor = kSwizzled | kEightColumns | 1 << 16 | b;
+  if constexpr (std::is_same_v<Element, __half>) {
+    COMPRESSLIB_WGMMA_OF("f16.f16")
+  } else {
+    COMPRESSLIB_WGMMA_OF("bf16.bf16")
+  }
+}
+
 }  // namespace compresslib::ptx

@@ -2,6 +2,7 @@
 // use neither <<<>>> nor __shared__ nor the CUDA runtime directly.
 #pragma once
 
+#include <cuda.h>
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 #include <cuda_runtime.h>
@@ -42,10 +43,11 @@ inline const Card& card(const Context& context) {
         check_cuda(cudaDeviceGetAttribute(&value, attribute, device));
         return value;
       };
-      found.push_back({running_architecture(read(cudaDevAttrComputeCapabilityMajor) * 10 +
-                                            read(cudaDevAttrComputeCapabilityMinor)),
-                       read(cudaDevAttrMultiProcessorCount),
-                       read(cudaDevAttrMaxSharedMemoryPerBlockOptin)});
+      const int architecture =
+          read(cudaDevAttrComputeCapabilityMajor) * 10 + read(cudaDevAttrComputeCapabilityMinor);
+      found.push_back({running_architecture(architecture), read(cudaDevAttrMultiProcessorCount),
+                       read(cudaDevAttrMaxSharedMemoryPerBlockOptin),
+                       COMPRESSLIB_SM90A && architecture == 90});
     }
     return found;
   }();
@@ -75,6 +77,36 @@ void launch(Context& context, void (*kernel)(Parameters...), const Geometry& geo
   check_cuda(cudaLaunchKernelEx(&config, kernel, arguments...));
 }
 
+using BoxMap = CUtensorMap;
+
+// Describes copies of boxes of 64 or 128 bytes a line for ptx::copy_box.
+inline BoxMap map_boxes(Context& context, const Array& array, const Box& box) {
+  static const auto encode = [] {
+    void* function;
+#if CUDART_VERSION >= 12050
+    check_cuda(cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &function, 12000, 0));
+#else
+    check_cuda(cudaGetDriverEntryPoint("cuTensorMapEncodeTiled", &function, 0));
+#endif
+    return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
+  }();
+  check_cuda(cudaSetDevice(context.device));  // a new host thread has no context yet
+  const auto [bytes, lines, slabs] = array.extent;
+  const cuuint64_t sizes[] = {cuuint64_t(bytes), cuuint64_t(lines), cuuint64_t(slabs)};
+  const cuuint64_t strides[] = {sizes[0], sizes[0] * sizes[1]};
+  const cuuint32_t box_sizes[] = {cuuint32_t(box.bytes), cuuint32_t(box.lines),
+                                  cuuint32_t(box.slabs)};
+  const cuuint32_t steps[] = {1, 1, 1};
+  BoxMap map;
+  if (encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT8, 3, const_cast<void*>(array.data), sizes, strides,
+             box_sizes, steps, CU_TENSOR_MAP_INTERLEAVE_NONE,
+             box.bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B : CU_TENSOR_MAP_SWIZZLE_128B,
+             CU_TENSOR_MAP_L2_PROMOTION_L2_256B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE)) {
+    check_cuda(cudaErrorInvalidValue);
+  }
+  return map;
+}
+
 inline void fill_bytes(Context& context, void* data, int value, int64_t bytes) {
   check_cuda(cudaMemsetAsync(data, value, bytes, static_cast<cudaStream_t>(context.stream)));
 }
@@ -82,7 +114,7 @@ inline void fill_bytes(Context& context, void* data, int value, int64_t bytes) {
 // The block's Geometry::shared_bytes of shared memory.
 template <class T>
 __device__ T* shared_memory() {
-  extern __shared__ __align__(128) unsigned char bytes[];
+  extern __shared__ __align__(1024) unsigned char bytes[];
   return reinterpret_cast<T*>(bytes);
 }
 

@@ -23,7 +23,7 @@ template <class Layout, int Words, class Encode>
 void fill(uint32_t (&fragment)[Words], const std::vector<int>& matrix, Encode encode) {
   constexpr int kValues = cute::size<1>(Layout{}), kBits = 32 * Words / kValues;
   for (int value = 0; value < kValues; ++value) {
-    const uint32_t bits = encode(matrix[Layout{}(emulator::lane(), value)]);
+    const uint32_t bits = encode(matrix[Layout{}(threadIdx.x, value)]);
     fragment[value * kBits / 32] |= bits << value * kBits % 32;
   }
 }
@@ -46,6 +46,36 @@ int mma_faults(int least, int most, Encode encode, Multiply multiply) {
       int expected = value;
       for (int k = 0; k < kDepth; ++k) {
         expected += left[k * kRows + index % kRows] * right[k * kColumns + index / kRows];
+      }
+      faults += c[value] != expected;
+    }
+  });
+  return faults;
+}
+
+// The second operand lies in shared memory, 64 columns deep, of which this takes the second 16.
+int warpgroup_faults() {
+  using namespace cute;
+  using Traits = MMA_Traits<SM90_64x64x16_F32F16F16_RS<GMMA::Major::K, GMMA::Major::K>>;
+  constexpr int kSide = 64, kDepth = 16;
+  const auto left = random_integers(kSide * kDepth, -50, 50);
+  const auto right = random_integers(kSide * kSide, -50, 50);
+  const auto places = as_position_independent_swizzle_layout(
+      tile_to_shape(GMMA::Layout_K_SW128_Atom<half_t>{}, Shape<_64, _64>{}));
+  int faults = 0;
+  emulator::run({dim3(1), 4 * kWarp, kSide * kSide * 2}, [&] {
+    for (int i = 0; i < kSide * kSide; ++i) {
+      shared_memory<__half>()[places(i % kSide, i / kSide)] = float(right[i]);
+    }
+    uint32_t a[4] = {};
+    fill<Traits::ALayout>(a, left, [](float x) { return __half_as_ushort(x); });
+    float c[32] = {};
+    ptx::warpgroup_mma<__half>(c, a, 2 * kDepth / 16);
+    for (int value = 0; value < 32; ++value) {
+      const int index = Traits::CLayout{}(threadIdx.x, value);
+      int expected = 0;
+      for (int k = 0; k < kDepth; ++k) {
+        expected += left[k * kSide + index % kSide] * right[(kDepth + k) * kSide + index / kSide];
       }
       faults += c[value] != expected;
     }
@@ -83,6 +113,7 @@ int main() {
                                    ptx::mma<__nv_bfloat16>));
   std::printf("mma.b1 %d\n", mma_faults<cute::SM80_16x8x256_S32U1U1S32_TN_ANDPOPC>(
                                  0, 1, [](int bit) { return bit; }, ptx::mma_and_popcount));
+  std::printf("wgmma %d\n", warpgroup_faults());
   std::printf("ldmatrix %d\n", load_faults<cute::SM75_U32x4_LDSM_N, false>());
   std::printf("ldmatrix.trans %d\n", load_faults<cute::SM75_U16x8_LDSM_T, true>());
 }

@@ -21,7 +21,7 @@ constexpr int kStackBytes = 64 * 1024;
 constexpr int kMostThreads = 1024;
 constexpr int kPoison = 0xff;  // NaN as any float, -1 as any integer
 
-enum class State { ready, at_exchange, at_barrier, finished };
+enum class State { ready, at_exchange, at_barrier, yielding, finished };
 
 struct Copy {
   void* target;
@@ -105,6 +105,9 @@ void run_warp(int warp) {
       const int lane = in_order(step, kWarp);
       if (lanes[lane].state == State::ready) resume(warp * kWarp + lane);
     }
+    if (std::any_of(lanes, lanes + kWarp,
+                    [](Fiber& lane) { return lane.state == State::yielding; }))
+      return;
     const int met = release(lanes, kWarp, State::at_exchange);
     if (met == 0) return;
     if (met < kWarp) {
@@ -124,7 +127,8 @@ void run_block(int threads) {
   const int warps = threads / kWarp;
   do {
     for (int step = 0; step < warps; ++step) run_warp(in_order(step, warps));
-  } while (release(machine->fibers, threads, State::at_barrier));
+  } while (release(machine->fibers, threads, State::yielding) ||
+           release(machine->fibers, threads, State::at_barrier));
 }
 
 }  // namespace
@@ -134,7 +138,8 @@ const Card& card() {
   static const Card emulated{architecture, 3,
                              1024 * (architecture == 75   ? 64
                                      : architecture == 90 ? 227
-                                                          : 99)};
+                                                          : 99),
+                             architecture == 90};
   return emulated;
 }
 
@@ -164,6 +169,8 @@ void run(const Geometry& geometry, const std::function<void()>& kernel) {
 void* shared_memory() { return machine->shared; }
 
 void block_barrier() { suspend(State::at_barrier); }
+
+void yield() { suspend(State::yielding); }
 
 const Offer* exchange(const void* mine, int bytes) {
   Offer* offers = machine->offers[current().exchanges++ % 2];

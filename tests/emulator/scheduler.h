@@ -20,6 +20,8 @@ const Card& card();
 void run(const Geometry& geometry, const std::function<void()>& kernel);
 void* shared_memory();
 void block_barrier();
+// Lets the other warps run, for a thread that waits for one of them.
+void yield();
 
 constexpr int kOfferBytes = 64;
 struct alignas(16) Offer {

@@ -19,5 +19,5 @@ def test_fragment_layouts_are_those_of_cute(tmp_path):
     includes = [f"-I{folder}" for folder in folders]
     subprocess.run(["nvcc", "-std=c++20", *includes, *sources, "-o", program], check=True)
     report = subprocess.run([program], check=True, capture_output=True, text=True, env={}).stdout
-    instructions = ["mma.f16", "mma.bf16", "mma.b1", "ldmatrix", "ldmatrix.trans"]
+    instructions = ["mma.f16", "mma.bf16", "mma.b1", "wgmma", "ldmatrix", "ldmatrix.trans"]
     assert report.splitlines() == [f"{instruction} 0" for instruction in instructions]

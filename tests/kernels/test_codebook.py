@@ -49,6 +49,26 @@ def test_every_fused_kernel(device, dtype, block, centroids, samples):
     assert_near(layer(input, "fused"), layer.expected(input))
 
 
+@pytest.mark.parametrize(
+    ("block", "centroids"),
+    [(1, 2), (1, 16), (1, 100), (2, 256), (3, 64), (4, 256), (6, 8), (6, 200), (16, 256), (8, 4)],
+)
+def test_tiles_of_every_unit(device, block, centroids):
+    dtype = DTYPES[1 + block % 2]
+    layer = make_layer(device, 67, 200, block, centroids, dtype)
+    input = layer.input(19)
+    assert_near(layer(input, "tiled"), layer.expected(input))
+
+
+@pytest.mark.parametrize(
+    ("rows", "columns", "samples"), [(330, 8, 131), (6, 2056, 70), (640, 704, 1), (1, 64, 64)]
+)
+def test_tiles_of_every_shape(device, rows, columns, samples):
+    layer = make_layer(device, rows, columns, dtype=torch.float16)
+    input = layer.input(samples)
+    assert_near(layer(input, "tiled"), layer.expected(input))
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("path", ["table", "fused"])
 @pytest.mark.parametrize(("rows", "samples"), [(1000, 5), (1000, 101), (100, 777)])

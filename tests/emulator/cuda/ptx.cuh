@@ -96,14 +96,83 @@ void multiply_words(Sum (&c)[4], const uint32_t (&a)[4], const uint32_t (&b)[2],
 }
 
 template <class Element>
-void mma(float (&c)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]) {
+float pair_product(uint32_t x, uint32_t y) {
   const auto value = [](uint16_t bits) {
     if constexpr (std::is_same_v<Element, __half>) return float(__ushort_as_half(bits));
     return __uint_as_float(uint32_t{bits} << 16);
   };
-  multiply_words(c, a, b, [&](uint32_t x, uint32_t y) {
-    return value(x) * value(y) + value(x >> 16) * value(y >> 16);
-  });
+  return value(x) * value(y) + value(x >> 16) * value(y >> 16);
+}
+
+template <class Element>
+void mma(float (&c)[4], const uint32_t (&a)[4], const uint32_t (&b)[2]) {
+  multiply_words(c, a, b, pair_product<Element>);
+}
+
+inline bool has_warpgroups() { return emulator::card().warpgroups; }
+
+struct Barrier {
+  int32_t bytes;
+  uint16_t pending;
+  uint16_t arrivals : 15, parity : 1;
+
+  static void update(uint64_t& word, int arrivals, int bytes) {
+    Barrier& barrier = reinterpret_cast<Barrier&>(word);
+    barrier.pending -= arrivals, barrier.bytes += bytes;
+    if (!barrier.pending && !barrier.bytes) barrier.pending = barrier.arrivals, barrier.parity ^= 1;
+  }
+};
+
+inline void make_barrier(uint64_t& barrier, int arrivals) {
+  reinterpret_cast<Barrier&>(barrier) = {0, uint16_t(arrivals), uint16_t(arrivals), 0};
+}
+
+inline void publish_barriers() {}
+inline void arrive(uint64_t& barrier) { Barrier::update(barrier, 1, 0); }
+inline void expect_bytes(uint64_t& barrier, int bytes) { Barrier::update(barrier, 1, bytes); }
+
+inline void await_phase(uint64_t& barrier, int parity) {
+  while (reinterpret_cast<Barrier&>(barrier).parity == parity) emulator::yield();
+}
+
+inline uint32_t swizzled(uint32_t address, int line_bytes) {
+  return address ^ (address >> 3 & (line_bytes - 16));
+}
+
+inline void copy_box(void* shared, const BoxMap& map, int byte, int line, int slab,
+                     uint64_t& barrier) {
+  const Box extent = map.array.extent, box = map.box;
+  for (int offset = 0; offset < box.size(); offset += 16) {
+    const int64_t x = byte + offset % box.bytes, y = line + offset / box.bytes % box.lines,
+                  z = slab + offset / box.bytes / box.lines;
+    const bool inside = x < extent.bytes && y < extent.lines && z < extent.slabs;
+    const int64_t source = ((z * extent.lines + y) * extent.bytes + x) / 16;
+    shared_memory<uint4>()[swizzled(shared_address(shared) + offset, box.bytes) / 16] =
+        inside ? static_cast<const uint4*>(map.array.data)[source] : uint4{};
+  }
+  Barrier::update(barrier, 0, -box.size());
+}
+
+inline void prefetch_box(const BoxMap&, int, int, int) {}
+
+inline void begin_warpgroup_products() {}
+inline void commit_warpgroup_products() {}
+template <int Pending>
+void wait_warpgroup_products() {}
+inline void pin(float&) {}
+
+template <class Element, int Sums>
+void warpgroup_mma(float (&c)[Sums], const uint32_t (&a)[4], uint32_t b) {
+  if (!has_warpgroups()) std::abort();
+  const auto words = emulator::gather(std::array{a[0], a[1], a[2], a[3]});
+  const int group = emulator::lane() / 4, pair = emulator::lane() % 4 * 2;
+  for (int output = 0; output < Sums; ++output) {
+    for (int word = 0; word < 8; ++word) {
+      const uint32_t address = 16 * b + (output / 4 * 8 + pair + output % 2) * 128 + word * 4;
+      c[output] += pair_product<Element>(words(4 * group + word % 4)[output / 2 % 2 + word / 4 * 2],
+                                         at_shared_address<uint32_t>(swizzled(address, 128)));
+    }
+  }
 }
 
 inline bool has_native_bit_mma() {

@@ -6,6 +6,7 @@
 #include <vector_functions.h>
 
 #include <cstring>
+#include <stdexcept>
 #include <type_traits>
 
 #include "intrinsics.h"
@@ -24,6 +25,19 @@ template <class... Parameters>
 void launch(Context&, void (*kernel)(Parameters...), const Geometry& geometry,
             std::type_identity_t<Parameters>... arguments) {
   if (!geometry.empty()) emulator::run(geometry, [&] { kernel(arguments...); });
+}
+
+struct BoxMap {
+  Array array;
+  Box box;
+};
+
+inline BoxMap map_boxes(Context&, const Array& array, const Box& box) {
+  if (reinterpret_cast<uintptr_t>(array.data) % 16 || array.extent.bytes % 16 ||
+      std::max(box.lines, box.slabs) > 256) {
+    throw std::runtime_error("emulator: the driver would refuse to map these boxes");
+  }
+  return {array, box};
 }
 
 inline void fill_bytes(Context&, void* data, int value, int64_t bytes) {
