@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor, nn
 
-from ..ops._codebook_reference import decode_rows
+from ..ops import codebook_embedding
 from .codebook import CodebookLayer
 
 
@@ -39,14 +39,14 @@ class CodebookEmbedding(CodebookLayer):
 
     def forward(self, input: Tensor) -> Tensor:
         codes, codebook, scales, _ = self._operands()
-        tokens = input.flatten()
-        rows = decode_rows(codes, codebook, scales, self.columns, tokens)
+        rows = codebook_embedding(input, codes, codebook, scales, self.columns)
         if self.max_norm is not None:
-            norms = rows.detach().norm(self.norm_type, 1, keepdim=True)
+            norms = rows.detach().norm(self.norm_type, -1, keepdim=True)
             rows = rows * torch.where(norms > self.max_norm, self.max_norm / (norms + 1e-7), 1)
         if rows.requires_grad and self.scale_grad_by_freq:
+            tokens = input.flatten()
             uses = tokens.new_zeros(self.rows).index_add(0, tokens, torch.ones_like(tokens))
-            rows = rows.detach() + (rows - rows.detach()) / uses[tokens, None]
+            rows = rows.detach() + (rows - rows.detach()) / uses[input, None]
         if rows.requires_grad and self.padding_idx is not None:
-            rows = torch.where(tokens[:, None] == self.padding_idx, rows.detach(), rows)
-        return rows.unflatten(0, input.shape) if input.dim() else rows[0]
+            rows = torch.where(input[..., None] == self.padding_idx, rows.detach(), rows)
+        return rows

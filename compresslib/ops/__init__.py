@@ -12,6 +12,7 @@ from .binary import (
 from .codebook import (
     codebook_conv2d,
     codebook_decode,
+    codebook_embedding,
     codebook_gradient,
     codebook_linear,
     pack_codes,
@@ -29,6 +30,7 @@ __all__ = [
     "cluster_sums",
     "codebook_conv2d",
     "codebook_decode",
+    "codebook_embedding",
     "codebook_gradient",
     "codebook_linear",
     "distill_kl",

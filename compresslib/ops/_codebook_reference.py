@@ -25,14 +25,15 @@ def decode_reference(
     return dense.unflatten(1, (columns // taps, taps)).transpose(1, 2).flatten(1).contiguous()
 
 
-def decode_rows(
-    codes: Tensor, codebook: Tensor, scales: Tensor, columns: int, rows: Tensor
+def embedding_reference(
+    input: Tensor, codes: Tensor, codebook: Tensor, scales: Tensor, columns: int
 ) -> Tensor:
-    """Those rows of the weight, whose numbers are checked as an embedding's are."""
-    own_scales = F.embedding(rows, scales[:, None])
+    own_scales = F.embedding(input, scales[:, None])  # first, since it checks the numbers
+    rows = input.flatten()
     units = codes[rows // TILE_ROWS, :, rows % TILE_ROWS]
     indices = unpack_rows(units, len(codebook), -(-columns // codebook.shape[1]))
-    return F.embedding(indices, codebook).flatten(1)[:, :columns] * own_scales
+    values = F.embedding(indices, codebook).flatten(1)[:, :columns]
+    return values.reshape(*input.shape, columns) * own_scales
 
 
 def gradient_reference(
@@ -101,6 +102,12 @@ decode_op = define(
     " -> Tensor",
     decode_reference,
     lambda codes, codebook, scales, columns, taps: codebook.new_empty(scales.shape[0], columns),
+)
+embedding_op = define(
+    "codebook_embedding(Tensor input, Tensor codes, Tensor codebook, Tensor scales, int columns)"
+    " -> Tensor",
+    embedding_reference,
+    lambda input, codes, codebook, scales, columns: codebook.new_empty(*input.shape, columns),
 )
 gradient_op = define(
     "codebook_gradient(Tensor gradient, Tensor codes, Tensor codebook, Tensor scales)"

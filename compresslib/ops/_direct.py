@@ -1,9 +1,9 @@
 """The short way to an op, for calls in which Python's checks would take longer than the kernel."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
-from torch import Tensor, is_grad_enabled
+from torch import Tensor, dtype, is_grad_enabled
 from torch._C import (
     _any_requires_grad,
     _are_functorch_transforms_active,
@@ -42,7 +42,9 @@ def plainly_starts_with_zero(values: Tensor) -> bool:
     return direct is not None and direct(values) is not None
 
 
-def shortcut(op: Any) -> Callable[..., Tensor | None]:
+def shortcut(
+    op: Any, input_dtypes: Container[dtype] = NATIVE_DTYPES
+) -> Callable[..., Tensor | None]:
     """A function of the op's arguments that gives its output in plain inference, and else None.
 
     The op checks its operands far faster than Python can. If it objects, the caller's long way
@@ -65,7 +67,7 @@ def shortcut(op: Any) -> Callable[..., Tensor | None]:
         input = arguments[0]
         if (
             not (input.is_cpu or (input.is_cuda and CUDA_LOADED))
-            or input.dtype not in NATIVE_DTYPES
+            or input.dtype not in input_dtypes
             or (is_grad_enabled() and _any_requires_grad(*arguments))
         ):
             return None

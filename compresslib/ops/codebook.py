@@ -12,6 +12,8 @@ from ._codebook_reference import (
     conv2d_op,
     conv2d_reference,
     decode_reference,
+    embedding_op,
+    embedding_reference,
     gradient_reference,
     linear_op,
     linear_reference,
@@ -29,6 +31,7 @@ from ._window import Window, is_channels_last, make_window
 __all__ = [
     "codebook_conv2d",
     "codebook_decode",
+    "codebook_embedding",
     "codebook_gradient",
     "codebook_linear",
     "pack_codes",
@@ -39,6 +42,7 @@ __all__ = [
 PATHS = {"fastest": 0, "table": 1, "fused": 2, "library": 3, "winograd": 4, "tiled": 5, "narrow": 6}
 
 try_linear, try_conv2d = shortcut(linear_op), shortcut(conv2d_op)
+_try_embedding = shortcut(embedding_op, (torch.int64,))
 
 
 def _multiply(
@@ -252,6 +256,16 @@ def codebook_conv2d(
     return convolve(input, weight, shape, bias, window, False, _path_number(path))
 
 
+def codebook_embedding(
+    input: Tensor, codes: Tensor, codebook: Tensor, scales: Tensor, columns: int
+) -> Tensor:
+    """`F.embedding` with the decoded weight, of which it decodes only the rows in `input`."""
+    input = input.long() if input.dtype == torch.int32 else input
+    if (output := _try_embedding(input, codes, codebook, scales, columns)) is not None:
+        return output
+    return embedding_reference(input, *checked_weight(codes, codebook, scales, columns), columns)
+
+
 def self_check(device: torch.device) -> None:
     """Compare each kernel with its reference in float64."""
     generator = torch.Generator().manual_seed(0)
@@ -272,6 +286,8 @@ def self_check(device: torch.device) -> None:
         weight = codes.to(device), codebook.to(device), scales.to(device)
         dense = decode_reference(*exact, columns)
         compare(codebook_decode(*weight, columns), dense)
+        tokens = torch.tensor([0, rows - 1, 5])
+        compare(codebook_embedding(tokens.to(device), *weight, columns), dense[tokens])
         input, gradient = normal(3, columns), normal(rows, columns)
         images = normal(1, columns // 9, 5, 7)
         convolved = window.convolve(images.double(), dense.view(rows, -1, 3, 3))

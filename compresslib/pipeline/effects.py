@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 
 from .. import ops
-from ..ops._codebook_reference import decode_rows
 from ..quantize.pq import Quantized
 from ..quantize.products import row_products
 from .layers import Layer
@@ -48,9 +47,7 @@ def effects(
 
     def change(trial: Trial) -> Tensor:
         if looks_up:
-            tokens = inputs.flatten()
-            rows = decode_rows(*trial.weight, layer.columns, tokens) - weight[tokens]
-            return rows.view(gradient.shape)
+            return ops.codebook_embedding(inputs, *trial.weight, layer.columns) - weight[inputs]
         matrix = ops.codebook_decode(*trial.weight, layer.columns).sub_(weight).to(inputs.dtype)
         shift = trial.shift.to(inputs.dtype)
         return output_with(module, inputs, layer.weight_of(matrix), shift, gradient)

@@ -80,6 +80,10 @@ enum class Path {
 // matrix and written transposed, which makes a convolution's weight channels-last.
 void decode(Context&, const Weight&, int taps, void* dense);
 
+// Writes the weight's rows of these numbers, one after another. For a number that no row has, the
+// CPU throws, and a GPU, which could not without waiting, writes NaN.
+void decode_rows(Context&, const Weight&, const int64_t* rows, int64_t count, void* dense);
+
 // The gradients of the codebook and the scales, from that of the dense weight. The same input
 // always gives the same bits.
 void gradient(Context&, const Weight&, const void* dense_gradient, void* codebook_gradient,

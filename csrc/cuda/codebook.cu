@@ -53,7 +53,38 @@ void decode_widest(Context& context, const Weight& weight, int taps, Element* de
          weight, chunks, taps, dense);
 }
 
+// A thread writes one value.
+template <class Element>
+__global__ __launch_bounds__(kDecodeThreads) void rows_kernel(Weight weight, const int64_t* rows,
+                                                              unsigned chunks, Divider by_block,
+                                                              Divider by_unit, Element* dense) {
+  const int64_t place = blockIdx.x / chunks, row = rows[place];
+  const int column = blockIdx.x % chunks * kDecodeThreads + threadIdx.x;
+  if (column >= weight.columns) return;
+  float value = NAN;
+  if (0 <= row && row < weight.rows) {
+    const int unit = by_unit.quotient(column);
+    const int64_t offset = weight.offset(row, unit);
+    const int entry = weight.wide() ? static_cast<const uint16_t*>(weight.codes)[offset]
+                                    : static_cast<const uint8_t*>(weight.codes)[offset];
+    value =
+        float(entry_value<Element>(weight, by_block, entry, column - unit * weight.unit_columns)) *
+        float(static_cast<const Element*>(weight.scales)[row]);
+  }
+  dense[place * weight.columns + column] = value;
+}
+
 }  // namespace
+
+void decode_rows(Context& context, const Weight& weight, const int64_t* rows, int64_t count,
+                 void* dense) {
+  const int64_t chunks = ceil_div(weight.columns, kDecodeThreads);
+  with_element(weight.dtype, [&]<class Element>(Element) {
+    launch(context, rows_kernel<Element>, {dim3(count * chunks), kDecodeThreads}, weight, rows,
+           chunks, Divider(weight.block), Divider(weight.unit_columns),
+           static_cast<Element*>(dense));
+  });
+}
 
 void decode(Context& context, const Weight& weight, int taps, void* dense) {
   with_element(weight.dtype, [&]<class Element>(Element) {

@@ -47,6 +47,19 @@ Tensor decode_op(Tensor codes, Tensor codebook, Tensor scales, int64_t columns, 
   return decoded(call, weight, taps, codebook.scalar_type());
 }
 
+Tensor embedding_op(Tensor input, Tensor codes, Tensor codebook, Tensor scales, int64_t columns) {
+  Call call(input);
+  codes = aligned(codes);
+  const Weight weight = checked_weight(call, codes, codebook, scales, columns);
+  input = call.dense(input);
+  const auto* rows = call.data<int64_t>(input, "input", ScalarType::Long, input.sizes());
+  Integers shape = input.sizes().vec();
+  shape.push_back(columns);
+  Tensor output = call.empty(shape, codebook.scalar_type());
+  if (output.numel()) decode_rows(call, weight, rows, input.numel(), output.data_ptr());
+  return output;
+}
+
 std::tuple<Tensor, Tensor> gradient_op(Tensor dense_gradient, Tensor codes, Tensor codebook,
                                        Tensor scales) {
   Call call(codebook);
@@ -141,9 +154,11 @@ Tensor require_leading_zero(Tensor values) {
 
 COMPRESSLIB_KERNELS(library) {
   library.impl("codebook_decode", TORCH_BOX(&decode_op));
+  library.impl("codebook_embedding", TORCH_BOX(&embedding_op));
   library.impl("codebook_gradient", TORCH_BOX(&gradient_op));
   library.impl("codebook_linear", TORCH_BOX(&linear_op));
   library.impl("codebook_conv2d", TORCH_BOX(&conv2d_op));
+  direct::offer<&embedding_op>("codebook_embedding");
   direct::offer<&linear_op>("codebook_linear");
   direct::offer<&conv2d_op>("codebook_conv2d");
 #ifndef COMPRESSLIB_CUDA

@@ -1,3 +1,5 @@
+import contextlib
+
 import pytest
 import torch
 from codebooks import DTYPES, FORMATS, KERNELS, assert_near, check_gradient, make_layer, unaligned
@@ -9,6 +11,7 @@ from compresslib.ops import _codebook_reference as reference
 from compresslib.ops import codebook as ops
 from compresslib.ops.codebook import (
     codebook_decode,
+    codebook_embedding,
     codebook_gradient,
     codebook_linear,
     pack_codes,
@@ -35,9 +38,28 @@ def test_every_format(device, block, centroids):
     dtype = DTYPES[(block + centroids) % 3]
     layer = make_layer(device, 67, 38 * block - block // 2, block, centroids, dtype)
     assert_near(codebook_decode(*layer.weight, layer.columns), layer.dense())
+    rows = torch.randint(67, (3, 4), device=device).T
+    assert_near(codebook_embedding(rows, *layer.weight, layer.columns), layer.dense()[rows])
     for path, samples in ("table", 1), ("fused", 3), ("fastest", 19):
         input = layer.input(samples)
         assert_near(layer(input, path), layer.expected(input))
+
+
+@pytest.mark.parametrize(("block", "centroids"), [(1, 3), (3, 100), (5, 300)])
+def test_long_rows_of_an_embedding_and_damaged_codes(device, block, centroids):
+    layer = make_layer(device, 5, 8301, block, centroids)
+    layer.codes.random_(torch.iinfo(layer.codes.dtype).min, torch.iinfo(layer.codes.dtype).max)
+    rows = torch.tensor([4, 0, 4], device=device)
+    expected = reference.decode_reference(*layer.weight, layer.columns)[rows]
+    assert torch.equal(codebook_embedding(rows, *layer.weight, layer.columns), expected)
+
+
+@pytest.mark.parametrize("row", [-1, 70, 2**40])
+def test_an_embedding_never_reads_a_row_that_it_lacks(device, row):
+    layer = make_layer(device)
+    with contextlib.suppress(IndexError):
+        rows = torch.tensor([row], device=device)
+        assert codebook_embedding(rows, *layer.weight, layer.columns).isnan().all()
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
