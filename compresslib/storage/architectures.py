@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import nn
 
-from ..nn.notes import note_of
 from . import schema, torchvision_models, transformers_models
 from .extras import require
 from .likeness import is_alike, is_patched
+from .rations import rationed_values
 
 Facts = dict[str, Any]  # what a file says about its model as a whole
 _FACTS = {
@@ -58,10 +58,11 @@ def build(facts: Facts, tensors: int, values: int) -> nn.Module:
         if library == "transformers":
             return transformers_models.build(architecture, tensors, values)
         # Not on the meta device: a file lacks the buffers that a constructor computes.
-        if library == "timm":
-            return _timm_model(facts)
-        if library == "torchvision":
-            return torchvision_models.build(architecture)
+        with rationed_values(values):
+            if library == "timm":
+                return _timm_model(facts)
+            if library == "torchvision":
+                return torchvision_models.build(architecture)
     raise ValueError(f"there are no models from {library!r}")
 
 
@@ -74,17 +75,22 @@ def configured(model: nn.Module) -> Facts:
     return {"preprocessing": _settings(config)} | ({"labels": list(names)} if names else {})
 
 
+def _library(model: nn.Module) -> str:
+    return type(model).__module__.partition(".models.")[0]
+
+
 def _architecture_of(model: Any) -> dict[str, Any] | None:
+    if is_patched(model):
+        return None
     if configured(model) and "timm" in sys.modules:
         name, classes = model.pretrained_cfg.get("architecture"), getattr(model, "num_classes", 0)
         architecture = {"library": "timm", "name": name, "classes": classes}
         with suppress(ValueError):
             if is_alike(model, _timm_model({"architecture": architecture})):
                 return architecture
-    library = type(model).__module__.partition(".models.")[0]
-    if library == "transformers" and not is_patched(model):
+    if _library(model) == "transformers":
         return transformers_models.architecture_of(model)
-    if library == "torchvision" and not is_patched(model):
+    if _library(model) == "torchvision":
         return torchvision_models.architecture_of(model)
     return None
 
@@ -96,12 +102,18 @@ def identify(model: nn.Module) -> Facts:
     return configured(model) | ({"architecture": architecture} if architecture else {})
 
 
-def refresh(model: nn.Module) -> None:
-    """Since `compress`, its owner may have cast a transformers model or changed its settings."""
-    facts = note.model if (note := note_of(model)) else {}
-    is_named = facts.get("architecture", {}).get("library") == "transformers"
-    if is_named and (architecture := transformers_models.description_of(model)):
-        facts["architecture"] = architecture
+def up_to_date(facts: Facts, model: nn.Module) -> Facts:
+    """Since `compress`, its owner may have cast the model or changed its settings."""
+    architecture = facts.get("architecture")
+    if not architecture or architecture["library"] != _library(model):
+        return facts
+    if architecture["library"] == "transformers":
+        architecture = transformers_models.description_of(model)
+    elif "rcnn" in architecture["name"]:
+        architecture = torchvision_models.with_settings_of(model, architecture)
+    if architecture:
+        return facts | {"architecture": architecture}
+    return {key: value for key, value in facts.items() if key != "architecture"}
 
 
 def fingerprint(model: nn.Module) -> str:

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from ..nn.codebook import CodebookLayer
 from ..nn.layer import CompressedLayer, Conv2dShell
 from ..nn.notes import note_of
 from ..quantize.methods import code_bits
+from .architectures import up_to_date
 from .huffman import Packing, smallest_packing
 from .manifest import Entry, LayerSpec, Manifest, dtype_name, uncompiled
 
@@ -60,6 +62,9 @@ def describe(
         if not name or module.training != model.get_submodule(name.rpartition(".")[0]).training:
             manifest.training[name] = module.training
         if note := note_of(module):
+            if planned is None:
+                facts = up_to_date(note.model, getattr(module, "_orig_mod", module))
+                note = replace(note, model=facts)
             manifest.notes[name] = note
             precision |= {id(getattr(module, key)): d for key, d in note.precision.items()}
         if isinstance(module, SplitAttention):

@@ -69,7 +69,6 @@ def save(model: nn.Module, path: str | os.PathLike[str]) -> None:
                 f"{name!r} takes the signs of its input by a hook, which a file cannot hold; "
                 "save the binary model that it was decompressed from"
             )
-    architectures.refresh(getattr(model, "_orig_mod", model))
     with _cpu_by_default():
         manifest, sources = describe(model)
         manifest.check()

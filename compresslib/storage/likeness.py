@@ -1,5 +1,6 @@
 """Tells whether a rebuilt model is the one that its owner has, who may have changed it."""
 
+from inspect import isfunction
 from typing import Any
 
 from torch import nn
@@ -41,11 +42,14 @@ def _types(model: nn.Module) -> list[tuple[str, type]]:
 
 
 def is_alike(model: nn.Module, rebuilt: nn.Module) -> bool:
-    """In its modules' types and settings, and in its tensors' shapes and ties."""
+    """In its modules' types, methods and settings, and in its tensors' shapes and ties."""
     if _types(model) != _types(rebuilt):
         return False
     given, built = dict(model.named_modules()), dict(rebuilt.named_modules())
     for name, module in built.items():
+        added = vars(given[name]).keys() - vars(module).keys()
+        if any(isfunction(getattr(type(module), key, None)) for key in added):  # replaced methods
+            return False
         for key in vars(module).keys() - _MODULE_INTERNALS - _INCIDENTAL:
             if _plain(vars(given[name]).get(key)) != _plain(vars(module)[key]):
                 return False
@@ -53,12 +57,10 @@ def is_alike(model: nn.Module, rebuilt: nn.Module) -> bool:
 
 
 def is_patched(model: nn.Module) -> bool:
-    """Whether it has a `forward` or hooks of its owner's. transformers adds some of its own."""
+    """Whether it has hooks of its owner's. transformers adds some of its own."""
     for module in model.modules():
         hooks = *module._forward_hooks.values(), *module._forward_pre_hooks.values()
         origins = (str(getattr(hook, "__module__", "")) for hook in hooks)
-        if "forward" in vars(module) or any(
-            not origin.startswith(("transformers.", "torch.nn.")) for origin in origins
-        ):
+        if not all(origin.startswith(("transformers.", "torch.nn.")) for origin in origins):
             return True
     return False

@@ -77,6 +77,17 @@ def _sketch(architecture: dict[str, Any]) -> nn.Module:
     return build(architecture)  # RegNet computes its widths in tensors
 
 
+def with_settings_of(model: nn.Module, architecture: dict[str, Any]) -> dict[str, Any] | None:
+    """With those that differ from the builder's, if a file can hold them."""
+    plain = {key: value for key, value in architecture.items() if key != "settings"}
+    with suppress(ValueError):
+        usual, own = _settings_of(sketch := _sketch(plain)), _settings_of(model)
+        if own.keys() == usual.keys():
+            _apply(changed := {k: v for k, v in own.items() if v != usual[k]}, sketch)
+            return plain | ({"settings": changed} if changed else {})
+    return None
+
+
 def architecture_of(model: Any) -> dict[str, Any] | None:
     """A model does not know its name, so each builder beside its class is tried."""
     models, family = require("torchvision.models"), type(model).__module__
@@ -88,12 +99,9 @@ def architecture_of(model: Any) -> dict[str, Any] | None:
         if require("torchvision.ops").FrozenBatchNorm2d in map(type, model.modules()):
             found["frozen"] = True
         for name in sorted(names, key=lambda name: _distance(name, model)):
-            sketch = _sketch(found | {"name": name})
-            usual = _settings_of(sketch)
-            if (own := _settings_of(model)).keys() == usual.keys():
-                _apply(changed := {k: v for k, v in own.items() if v != usual[k]}, sketch)
-                if is_alike(model, sketch):
-                    return found | {"name": name} | ({"settings": changed} if changed else {})
+            named = with_settings_of(model, found | {"name": name})
+            if named and is_alike(model, _sketch(named)):
+                return named
     return None
 
 

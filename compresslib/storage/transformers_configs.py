@@ -21,7 +21,7 @@ _LABELS = "id2label", "label2id"
 # Text that transformers reads from any configuration, whether or not its class declares it.
 _UNDECLARED = "model_type", "layer_types", "rope_parameters", "language", "task"
 # Configurations make Python lists of these lengths, which the meta device does not prevent.
-_COUNTS = re.compile("layer|label|depth|block|stage|repeat")
+_COUNTS = re.compile("layer|label|depth|block|stage|repeat|types")
 _LARGEST_COUNT = 1 << 16
 
 
@@ -41,13 +41,15 @@ def parts_of(config: Any, path: str = "") -> Iterator[tuple[str, Any]]:
 
 def _is_public(config: Any, key: str, value: Any) -> bool:
     """Paths are not, nor is text that the owner has added."""
-    texts = [leaf for leaf in _leaves(value) if isinstance(leaf, str)]
-    if key in _LABELS or not texts:
+    if key in (*_LABELS, "stop_strings"):  # which may look like paths, as "</answer>" does
+        return True
+    if re.search(r"/|\\\\", json.dumps(value, default=str)):  # in a mapping's keys too
+        return False
+    if not any(isinstance(leaf, str) for leaf in _leaves(value)):
         return True
     is_dataclass = hasattr(config, "__dataclass_fields__")
     declared = config.__dataclass_fields__ if is_dataclass else vars(type(config)())
-    known = key in declared or key in _UNDECLARED or hasattr(type(config), key)
-    return known and not any(re.search(r"[/\\]", text) for text in texts)
+    return key in declared or key in _UNDECLARED or hasattr(type(config), key)
 
 
 def _kept(config: Any, settings: Settings) -> Settings:

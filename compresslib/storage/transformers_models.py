@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
 
 from .extras import require
 from .likeness import is_alike
+from .rations import rationed_tensors
 from .transformers_configs import config_from, parts_of, settings_of
 
 # Any other may be a kernel on Hugging Face, or fall back on one.
@@ -36,20 +36,6 @@ def model_class(name: str) -> Any:
     ):
         raise ValueError(f"transformers {transformers.__version__} has no model {name!r}")
     return kind
-
-
-class _Rationed(TorchFunctionMode):
-    """Stops a constructor that makes too many tensors, which take time even on the meta device."""
-
-    def __init__(self, tensors: int) -> None:
-        super().__init__()
-        self._left = tensors
-
-    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self._left -= func in (torch.empty, torch.zeros, torch.ones, torch.randn)
-        if self._left < 0:
-            raise ValueError("it has far more tensors than the file")
-        return func(*args, **(kwargs or {}))
 
 
 class _TrueInThisThread:
@@ -116,7 +102,7 @@ def build(architecture: dict[str, Any], tensors: int, values: int) -> nn.Module:
     kind = model_class(architecture["name"])
     with _checked():
         config = _config(kind, architecture)
-        with torch.device("meta"), _Rationed(8 * tensors + 1000):
+        with torch.device("meta"), rationed_tensors(tensors):
             model: Any = kind(config)
         if _values_in(model) > values:
             raise ValueError("it has more weights than the file")

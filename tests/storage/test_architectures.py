@@ -12,8 +12,10 @@ from pretrained import SETTINGS, tiny
 from torch import nn
 
 import compresslib as cl
+from compresslib.nn.notes import annotate
 from compresslib.storage import container
 from compresslib.storage.architectures import build, identify
+from compresslib.storage.describe import describe
 
 
 @pytest.fixture(autouse=True)
@@ -67,7 +69,7 @@ def test_dtype_attention_and_generation_are_as_saved(path, tmp_path, attention, 
     )
     dense = dense if cast == "by loading" else dense.bfloat16()
     dense.generation_config.update(max_new_tokens=7, min_new_tokens=7, repetition_penalty=2.0)
-    dense.config.note = "private"
+    dense.config.note, dense.config.lines = "private", {"/home/private.txt": 3}
     small, loaded, prompt = saved(dense, path), cl.load(path), torch.tensor([[5, 6]])
     assert loaded.config._attn_implementation == attention
     assert torch.equal(output_of(loaded), output_of(small))
@@ -80,11 +82,20 @@ def test_changes_after_compressing_are_saved(path):
     small = cl.compress(tiny("LlamaForCausalLM"), method=cl.PQ(4, 16)).bfloat16()
     small.set_attn_implementation("eager")
     small.generation_config.max_new_tokens = 3
+    small.generation_config.stop_strings = ["</answer>"]
+    size = cl.report(small).file_bytes
     cl.save(small, path)
     loaded = cl.load(path)
+    assert path.stat().st_size == size
+    assert loaded.generation_config.stop_strings == ["</answer>"]
     assert loaded.config._attn_implementation == "eager"
     assert loaded.generation_config.max_new_tokens == 3
     assert loaded.model.rotary_emb.inv_freq.dtype == torch.bfloat16
+
+    small.generation_config.sequence_bias = {(5, 6): -1.0}  # which JSON cannot hold
+    cl.save(small, path)
+    with pytest.raises(ValueError, match="does not name"):
+        cl.load(path)
 
 
 @pytest.mark.parametrize("name", SETTINGS)
@@ -132,6 +143,7 @@ def test_a_changed_model_is_not_named(change):
         ("LlamaForCausalLM", "config", {"num_hidden_layers": 1 << 40}, "beyond the limit"),
         ("LlamaForCausalLM", "config", {"num_hidden_layers": 60_000}, "far more tensors"),
         ("LlamaForCausalLM", "config", {"hidden_size": "wide"}, "hidden_size"),
+        ("LlamaForCausalLM", "config", {"attention_types": [[["a"], 1 << 40]]}, "beyond the limit"),
         ("BertForMaskedLM", "config", {"max_position_embeddings": 1 << 40}, "more weights"),
         ("ViTForImageClassification", "config", {"num_labels": 1 << 40}, "beyond the limit"),
         ("DetrForObjectDetection", "config", {"backbone": "someone/model"}, "timm model"),
@@ -160,6 +172,24 @@ def test_a_timm_model_is_named_however_it_was_made():
     assert "architecture" in identify(timm.create_model("test_efficientnet"))
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda model: model.register_forward_hook(lambda _, __, output: -output),
+        lambda model: setattr(model, "forward_head", torch.flatten),
+    ],
+)
+def test_a_patched_timm_model_is_not_named(change):
+    change(model := timm.create_model("test_resnet"))
+    assert "architecture" not in identify(model)
+
+
+@pytest.mark.parametrize("library", ["timm", "torchvision"])
+def test_a_small_file_cannot_name_a_large_model(library):
+    with pytest.raises(ValueError, match="far more weights"):
+        build({"architecture": {"library": library, "name": "vgg11", "classes": 3}}, 10, 1000)
+
+
 def test_a_torchvision_classifier_is_named_unless_it_was_changed(path):
     model, inputs = torchvision.models.squeezenet1_1(num_classes=3), torch.randn(1, 3, 32, 32)
     small = saved(model.eval(), path)
@@ -175,5 +205,8 @@ def test_a_detector_keeps_its_settings():
     rebuilt = build(json.loads(json.dumps(identify(model))), 0, 0)
     rebuilt.load_state_dict(model.state_dict())
     assert (rebuilt.transform.min_size, rebuilt.roi_heads.score_thresh) == ((64,), 0.25)
+    annotate(model).model = identify(model)
+    model.roi_heads.score_thresh = 0.5
+    assert build(describe(model)[0].facts, 0, 0).roi_heads.score_thresh == 0.5
     model.transform.image_mean = [0.5] * 3
     assert "architecture" not in identify(model)
