@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from functools import cached_property
 from itertools import batched
 from pathlib import Path
@@ -16,6 +16,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.data import DataLoader, Dataset
 
+from ..storage.architectures import Facts
 from ..storage.extras import require
 from ..train.batches import main_outputs
 from ..train.progress import say
@@ -49,6 +50,11 @@ class Preprocessing:
     std: Sequence[float] = (0.229, 0.224, 0.225)
     crop_pct: float = 0.875
     crop_mode: str = "center"
+    bgr: bool = False  # which timm has no term for
+
+    def facts(self) -> Facts:
+        settings = {key: value for key, value in asdict(self).items() if key != "bgr" or value}
+        return {"preprocessing": settings}
 
     @cached_property
     def _transform(self) -> Any:
@@ -66,8 +72,12 @@ class Preprocessing:
         """Fewer of large images, such as a detector's."""
         return max(1, min(_BATCH, _BATCH_PIXELS // (self.input_size[1] * self.input_size[2])))
 
+    def in_channels(self, image: Any) -> Any:
+        image = image.convert("L" if self.input_size[0] == 1 else "RGB")
+        return require("PIL.Image").merge(image.mode, image.split()[::-1]) if self.bgr else image
+
     def __call__(self, image: Any) -> Tensor:
-        tensor: Tensor = self._transform(image.convert("L" if self.input_size[0] == 1 else "RGB"))
+        tensor: Tensor = self._transform(self.in_channels(image))
         return tensor
 
     def check_fits(self, model: nn.Module) -> int:
@@ -156,8 +166,7 @@ class _Views(Dataset[Tensor]):
     """A new crop of an image each time. The teacher sees it too, so no label has to survive it."""
 
     def __init__(self, paths: Sequence[Path], images: Preprocessing, dtype: torch.dtype) -> None:
-        self._paths, self._dtype = paths, dtype
-        self._mode = "L" if images.input_size[0] == 1 else "RGB"
+        self._paths, self._images, self._dtype = paths, images, dtype
         self._transform = require("timm.data").create_transform(
             input_size=tuple(images.input_size),
             is_training=True,
@@ -172,7 +181,8 @@ class _Views(Dataset[Tensor]):
         return len(self._paths)
 
     def __getitem__(self, index: int) -> Tensor:
-        return self._transform(read_image(self._paths[index]).convert(self._mode)).to(self._dtype)
+        image = self._images.in_channels(read_image(self._paths[index]))
+        return self._transform(image).to(self._dtype)
 
 
 def training_loader(

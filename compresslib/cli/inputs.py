@@ -3,7 +3,7 @@
 import math
 import random
 from collections.abc import Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -45,8 +45,7 @@ class ImageInputs:
         options.refuse(("tokenizer", "tokens", "chunks"), "images")
         self.paths = find_images(data) if data else []
         self.preprocessing = preprocessing_for(facts, options.image_size, options.mean, options.std)
-        self.facts = facts | {"preprocessing": asdict(self.preprocessing)}
-        self.facts["offered"] = len(self.paths)
+        self.facts = facts | self.preprocessing.facts() | {"offered": len(self.paths)}
         self._model = model
         if data:
             self.preprocessing.check_fits(model)

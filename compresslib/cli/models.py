@@ -5,7 +5,7 @@ import pickle
 import pkgutil
 import re
 import sys
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -79,7 +79,7 @@ def _torchvision(name: str, weights: dict[str, Any] | None) -> Source:
         recipe.std,
         crop / (recipe.resize_size[0] + 1e-6),  # timm floors the size that it derives
     )
-    return Source(model, {"preprocessing": asdict(preprocessing)})
+    return Source(model, preprocessing.facts())
 
 
 def _from_factory(name: str) -> Source:

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import asdict
 from typing import Any
 
 import numpy as np
@@ -91,6 +90,33 @@ def open_tokenizer(name: str) -> Any:
     return tokenizer
 
 
+def _prepared(processor: Any, image: Any) -> Tensor:
+    pixels: Tensor = processor(image, return_tensors="pt").pixel_values[0].double()
+    return pixels
+
+
+def _normalization(processor: Any) -> tuple[list[float], list[float]]:
+    """From what becomes of black and white, since processors rescale in ways of their own."""
+    mode = "L" if np.shape(getattr(processor, "image_mean", None) or ()) == (1,) else "RGB"
+    images = (require("PIL.Image").new(mode, (64, 64), colour) for colour in ("black", "white"))
+    black, white = (_prepared(processor, image).flatten(1).median(1).values for image in images)
+    mean, std = (
+        [float(f"{value:.6g}") for value in (each / (white - black)).tolist()]
+        for each in (0 - black, 1)
+    )
+    return mean, std
+
+
+def _is_faithful(preprocessing: Preprocessing, processor: Any) -> bool:
+    """On a square of smooth colours, which interpolations agree on."""
+    down, across = np.mgrid[:256, :256]
+    pixels = np.stack([down, across, down * across // 256], -1).astype(np.uint8)
+    image = require("PIL.Image").fromarray(pixels)
+    ours = preprocessing(image)
+    theirs = _prepared(processor, image.convert("L") if len(ours) == 1 else image)
+    return ours.shape == theirs.shape and bool((ours - theirs).abs().mean() < 0.05 * theirs.std())
+
+
 def _preprocessing(processor: Any) -> Preprocessing:
     """Images of one size make batches, so those that it would keep whole get a centre crop."""
 
@@ -98,7 +124,8 @@ def _preprocessing(processor: Any) -> Preprocessing:
         return bool(getattr(processor, f"do_{step}", False))
 
     def sides(size: Any) -> tuple[int, int]:
-        shortest = size.get("shortest_edge")
+        if not size or not ((shortest := size.get("shortest_edge")) or size.get("height")):
+            raise ValueError("it gives images no set size")
         return int(size.get("height") or shortest), int(size.get("width") or shortest)
 
     resized = sides(processor.size if wanted("resize") else processor.crop_size)
@@ -108,16 +135,11 @@ def _preprocessing(processor: Any) -> Preprocessing:
     keeps_shape = bool(processor.size.get("shortest_edge"))
     if getattr(processor, "crop_pct", None):  # ConvNeXt's rule, and ResNet's
         share, keeps_shape = (processor.crop_pct, True) if height < 384 else (1.0, False)
-    # timm's transforms divide by 255, whatever the model expects.
-    unit = 255 * (processor.rescale_factor if wanted("rescale") else 1)
-    given = (processor.image_mean, processor.image_std) if wanted("normalize") else (0, 1)
-    mean, std = (
-        np.round(np.divide(each if np.ndim(each) else [each] * 3, unit), 9).tolist()
-        for each in given
-    )
+    mean, std = _normalization(processor)
     interpolation = _INTERPOLATIONS[int(processor.resample)]
     mode = "center" if keeps_shape else "squash"
-    return Preprocessing((len(mean), height, width), interpolation, mean, std, share, mode)
+    bgr = wanted("flip_channel_order")
+    return Preprocessing((len(mean), height, width), interpolation, mean, std, share, mode, bgr)
 
 
 def image_facts(name: str) -> Facts:
@@ -127,7 +149,12 @@ def image_facts(name: str) -> Facts:
             processor = transformers.AutoImageProcessor.from_pretrained(
                 name, trust_remote_code=False
             )
-            return {"preprocessing": asdict(_preprocessing(processor))}
+            if not _is_faithful(preprocessing := _preprocessing(processor), processor):
+                say(
+                    f"Warning: images get {preprocessing}, which is not quite what the image "
+                    f"processor of {name} does. That may cost accuracy; from Python it would not."
+                )
+            return preprocessing.facts()
     except ValueError as error:
         say(f"Warning: {error}")
         return {}

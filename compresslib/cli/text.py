@@ -1,6 +1,7 @@
 """Reading a text file, as chunks of tokens."""
 
 import codecs
+import io
 import random
 from pathlib import Path
 from typing import Any
@@ -18,10 +19,10 @@ _PIECES = 64
 def read_text(path: Path) -> str:
     if path.is_dir():
         raise IsADirectoryError(f"{path} is a folder, and this model takes a text file")
-    with path.open("rb") as file:
-        is_wide = file.peek(2)[:2] in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
+    data = path.read_bytes()  # once, since it may be a pipe
+    is_wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
     try:
-        text = path.read_text("utf-16" if is_wide else "utf-8-sig")
+        text = io.TextIOWrapper(io.BytesIO(data), "utf-16" if is_wide else "utf-8-sig").read()
     except UnicodeDecodeError as error:
         raise ValueError(f"{path} is not UTF-8 text (see byte {error.start}); save it so") from None
     if "\0" in text:

@@ -1,4 +1,5 @@
 import json
+import os
 import random
 import sys
 from pathlib import Path
@@ -14,7 +15,7 @@ from safetensors.torch import load_file
 import compresslib as cl
 from compresslib.cli.images import Preprocessing
 from compresslib.cli.pretrained import image_facts
-from compresslib.cli.text import token_chunks
+from compresslib.cli.text import read_text, token_chunks
 
 COMPRESS = "compress model --ratio 3 -o small.safetensors"
 EVALUATE = "evaluate small.safetensors --model model"
@@ -123,9 +124,11 @@ def test_vision_models_without_classes(command, name):
         ("DeiT", {"size": 32, "crop_size": 24}),
         ("ConvNext", {"size": {"shortest_edge": 28}, "crop_pct": 0.875}),
         ("ConvNext", {"size": {"shortest_edge": 384}}),
+        ("MobileViT", {"size": {"shortest_edge": 32}, "crop_size": 24}),
+        ("EfficientNet", {"size": 24, "include_top": True, "rescale_offset": True}),
     ],
 )
-def test_images_are_prepared_as_by_the_processor(tmp_path, kind, settings):
+def test_images_are_prepared_as_by_the_processor(tmp_path, capsys, kind, settings):
     processor = getattr(transformers, f"{kind}ImageProcessor")(**settings)
     processor.save_pretrained(tmp_path)
     image = Image.fromarray(torch.randint(256, (64, 96, 3), dtype=torch.uint8).numpy())
@@ -133,6 +136,14 @@ def test_images_are_prepared_as_by_the_processor(tmp_path, kind, settings):
     theirs = processor(image, return_tensors="pt").pixel_values[0].float()
     assert ours.shape == theirs.shape
     assert (ours - theirs).abs().mean() < 0.02 * theirs.std()
+    assert "Warning" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("kind", "message"), [("Levit", "not quite"), ("Swin2SR", "no set size")])
+def test_a_processor_that_cannot_be_followed_gets_a_warning(tmp_path, capsys, kind, message):
+    getattr(transformers, f"{kind}ImageProcessor")().save_pretrained(tmp_path)
+    image_facts(str(tmp_path))
+    assert message in " ".join(capsys.readouterr().err.split())
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
@@ -141,6 +152,14 @@ def test_text_as_people_save_it(tmp_path, encoding):
     chunks = token_chunks(path, tokenizer(marks_ends=True), 22, 5, None)
     assert chunks.tolist() == [[2, *range(4, 24), 3], [2, *range(24, 44), 3]]
     assert token_chunks(path, tokenizer(), 512, 5, 0).tolist() == [list(range(4, 49))]
+
+
+def test_text_from_a_pipe():
+    reader, writer = os.pipe()
+    os.write(writer, b"one\r\ntwo\r")
+    os.close(writer)
+    assert read_text(Path(f"/dev/fd/{reader}")) == "one\ntwo\n"
+    os.close(reader)
 
 
 def test_a_sample_is_seeded_and_spans_a_long_text(tmp_path):
