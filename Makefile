@@ -10,8 +10,9 @@ NATIVE := CMakeLists.txt $(wildcard csrc/*/*)
 
 .PHONY: test demo lint gpu-check
 
+# Threads that spin while they wait would hold up the other process.
 test: $(VENV)/built
-	$(IN_VENV) python -m pytest
+	$(IN_VENV) OMP_WAIT_POLICY=passive python -m pytest -n 2 --dist loadfile --durations 10
 
 demo: $(VENV)/built
 	$(IN_VENV) python examples/demo.py
