@@ -25,6 +25,7 @@ from .walk import Walk
 _SAMPLES = 250  # to fit the trials, and as many others to price them
 _FEWEST_PRICED = 2
 _FEWEST_DRAWS = 16  # of a direction for a sample; below this, prices are mostly noise
+_HEDGE = 0.1  # of the upper quartile of sensitivities
 _TRYING_SHARE, _PRICING_SHARE = 0.24, 0.2  # of the time of `compress`
 
 
@@ -66,6 +67,20 @@ def _prices(
     return {layer: Prices(**known[layer.name]) for layer in tried if layer.name in known}
 
 
+def _hedge(priced: list[Trials]) -> None:
+    """No layer is trusted to be far less sensitive than the more sensitive ones.
+
+    Prices are first-order and from a few samples. Where some layers' are far too high, as a
+    detector's are for queries that merely swap places, the others would be starved.
+    """
+    ranked = sorted(tried.sensitivity for tried in priced)
+    for tried in priced:
+        least = _HEDGE * ranked[(len(ranked) - 1) * 3 // 4]
+        tried.sensitivity += least
+        for method, error in tried.squared_errors.items():
+            tried.losses[method] += least * error
+
+
 def run_trials(
     methods: Mapping[Layer, Sequence[PQ]],
     data: Calibration | None,
@@ -104,6 +119,7 @@ def run_trials(
         priced.importance = found.importance.to(layer.module.weight.device)
         ratios = [priced.losses[pq] / max(e, 1e-30) for pq, e in priced.squared_errors.items()]
         priced.sensitivity = sum(ratios) / len(ratios)
+    _hedge([trials[layer] for layer in prices])
     # A layer that could not be priced is taken to matter as much as any that could.
     highest = max((trials[layer].sensitivity for layer in prices), default=1.0)
     for layer, unpriced in trials.items():

@@ -41,6 +41,12 @@ def test_every_output_counts_whatever_its_scale(wrap):
     assert found["classes.0"].error < 0.5 * found["unseen.0"].error
 
 
+def test_a_layer_that_seems_not_to_matter_is_not_starved():
+    model = Branches(lambda logits, boxes, rest: logits + boxes + 1e-9 * rest)
+    found = layers(cl.compress(model, correlated(32), ratio=5))
+    assert found["classes.0"].error < found["unseen.0"].error < 0.15
+
+
 def test_distillation_matches_what_comes_beside_the_logits():
     def wrap(logits, boxes, rest):
         return {"logits": logits, "boxes": boxes, "hidden_states": rest}
