@@ -83,7 +83,7 @@ def test_tiles_of_every_unit(device, block, centroids):
 
 
 @pytest.mark.parametrize(
-    ("rows", "columns", "samples"), [(330, 8, 131), (6, 2056, 70), (640, 704, 1), (1, 64, 64)]
+    ("rows", "columns", "samples"), [(330, 8, 131), (6, 2056, 70), (640, 704, 1), (33, 64, 64)]
 )
 def test_tiles_of_every_shape(device, rows, columns, samples):
     layer = make_layer(device, rows, columns, dtype=torch.float16)
